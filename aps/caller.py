@@ -1,0 +1,47 @@
+"""A server's end of a connection that carries no blocks: a new one, or one for control."""
+
+import socket
+from collections.abc import Callable
+
+from aps import limits
+from aps.errors import ProtocolError
+from aps.protocol.messages import Hello, Message
+from aps.transport.tcp import Handler, Stream
+
+GREETING_SECONDS = 5.0
+
+
+class Caller(Handler):
+    def __init__(
+        self,
+        sock: socket.socket,
+        origin: str,
+        on_hello: Callable[["Caller", Hello], None],
+        on_message: Callable[["Caller", Hello, int, Message], None],
+        on_lost: Callable[["Caller", Exception], None],
+    ) -> None:
+        self.stream = Stream(sock, self, limits.GREETING_BYTES)
+        self.origin = origin
+        self.hello: Hello | None = None
+        self._on_hello, self._on_message, self._on_lost = on_hello, on_message, on_lost
+        self._silence = 0.0
+        self.stream.flush()  # the preamble: a client of another version learns ours from it
+
+    def on_message(self, number: int, body: Message) -> None:
+        if self.hello:
+            self._on_message(self, self.hello, number, body)
+        elif isinstance(body, Hello):
+            self.hello = body
+            self._on_hello(self, body)
+        else:
+            raise ProtocolError("it didn't begin with hello")
+
+    def on_lost(self, error: Exception) -> None:
+        self._on_lost(self, error)
+
+    def tick(self, seconds: float, patience: float) -> None:
+        """Close the connection if it never says hello, or later falls silent for too long."""
+        self._silence = 0.0 if self.hello and self.stream.heard else self._silence + seconds
+        self.stream.heard = False
+        if self._silence > GREETING_SECONDS + (patience if self.hello else 0):
+            self.stream.fail(TimeoutError())

@@ -1,0 +1,31 @@
+"""The `aps` command. Each subcommand has a file, and imports what is slow only when it runs."""
+
+import signal
+import sys
+
+import typer
+
+from aps.cli import bench, demo, run, serve, stop
+from aps.errors import ApsError
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="An asyncio parameter server.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.command()(demo.demo)
+    app.command(context_settings={"allow_interspersed_args": False})(run.run)
+    app.command()(serve.serve)
+    app.command()(stop.stop)
+    app.command()(bench.bench)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no child is left behind
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda received, frame: sys.exit(128 + received))
+    try:
+        app(prog_name="aps")
+    except ApsError as error:
+        sys.exit(f"aps: {error}")

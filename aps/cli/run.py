@@ -1,0 +1,57 @@
+"""aps run"""
+
+import os
+import shutil
+import subprocess
+from typing import Annotated
+
+import typer
+
+from aps import limits
+from aps.address import parse_one, reachable
+from aps.cli import server_options as option
+from aps.errors import UsageError
+from aps.processes import Family, first_failure, start_servers
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    servers: Annotated[int, typer.Option(min=1, max=limits.SERVERS)] = 1,
+    workers: Annotated[int, typer.Option(min=1, max=limits.SESSIONS)] = 1,
+    host: option.Host = "127.0.0.1",
+    port: option.Port = 0,
+    advertise: option.Advertise = None,
+    device: option.Device = "cpu",
+    plugin: option.Plugins = None,
+    max_memory: option.MaxMemory = None,
+    evict_after: option.EvictAfter = 30.0,
+    exit_when_done: option.ExitWhenDone = False,
+    insecure: option.Insecure = False,
+) -> None:
+    """Start servers here, and run COMMAND once per worker.
+
+    Each worker gets APS_ADDRESS, APS_RANK and APS_WORKERS. Servers take ports from --port
+    upward. If a worker fails, the rest are ended and its status is this command's.
+    """
+    if not shutil.which(command[0]):
+        raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
+    if port + servers > 65536:
+        raise UsageError(f"{servers} servers don't fit from --port {port} upward; use a lower one")
+    shared = [f"--host={host}", f"--device={device}", f"--evict-after={evict_after}"]
+    shared += [f"--plugin={name}" for name in plugin or ()]
+    shared += [f"--advertise={advertise}"] * bool(advertise)
+    shared += [f"--max-memory={max_memory}"] * bool(max_memory)
+    shared += ["--exit-when-done"] * exit_when_done + ["--insecure"] * insecure
+    each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
+    with Family() as shards, Family() as crew:
+        address = ",".join(str(reachable(parse_one(a))) for a in start_servers(shards, each))
+        typer.echo(f"aps: the job is at {address}", err=True)
+        env = os.environ | {"APS_ADDRESS": address, "APS_WORKERS": str(workers)}
+        for rank in range(workers):
+            try:
+                crew.spawn(command, env=env | {"APS_RANK": str(rank)}, stdin=subprocess.DEVNULL)
+            except OSError as error:
+                raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None
+        if failure := first_failure(crew, shards):
+            typer.echo(f"aps: {failure.text}, so the job was ended", err=True)
+            raise typer.Exit(failure.status)

@@ -1,0 +1,49 @@
+"""The options of `aps serve`, which `aps run` takes too."""
+
+import re
+from typing import Annotated
+
+import typer
+
+UNITS = "kmgt"
+
+
+def parse_bytes(text: str) -> int:
+    """Read 4GiB, 4G (the same), 4 GB (decimal) or 4294967296."""
+    match = re.fullmatch(rf"([0-9]*\.?[0-9]+)\s*(?:([{UNITS}])(i?))?(b?)", text.strip().lower())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size; write it like 512MiB or 4GB")
+    number, unit, binary, suffix = match.groups()
+    scale = (1000 if suffix and not binary else 1024) ** (UNITS.index(unit) + 1 if unit else 0)
+    if (size := int(float(number) * scale)) < 1:
+        raise typer.BadParameter(f"{text!r} leaves no room for a table")
+    return size
+
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+Advertise = Annotated[
+    str | None, typer.Option(metavar="HOST[:PORT]", help="Where other servers can find this one.")
+]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda:N", help="Where shards live.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE|FILE", help="A module that defines rules. May be repeated."),
+]
+MaxMemory = Annotated[
+    int | None,
+    typer.Option(
+        parser=parse_bytes,
+        metavar="SIZE",
+        help="The most that shards and their state may take.  [default: all of the device's]",
+    ),
+]
+EvictAfter = Annotated[
+    float, typer.Option(min=0.2, metavar="SECONDS", help="Evict a client that is this long silent.")
+]
+ExitWhenDone = Annotated[
+    bool, typer.Option("--exit-when-done", help="Exit once every worker has come and gone.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Listen beyond loopback, for anyone who can connect.")
+]

@@ -1,0 +1,208 @@
+"""The coroutine queue. Every transfer is a coroutine, and this is what runs it.
+
+A coroutine runs until it awaits `turn()`, as it does after each block, or a `Signal`. The most
+urgent ready one goes next, and equals take turns. There is no asyncio task per coroutine: the
+queue resumes them straight from a socket's callback, which saves a small step most of its time.
+"""
+
+import asyncio
+import heapq
+import itertools
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, TypeVar
+
+from aps import limits
+
+T = TypeVar("T")
+
+
+class Signal:
+    """`await signal` parks a queued coroutine until the next `fire()`."""
+
+    __slots__ = ("_parked", "_queue")
+
+    def __init__(self, queue: "CoQueue") -> None:
+        self._queue = queue
+        self._parked: list[Job] = []
+
+    def __await__(self) -> Generator["Signal", None, None]:
+        yield self
+
+    def fire(self) -> None:
+        """Make the parked coroutines ready. They go on when the queue next runs."""
+        while self._parked:
+            self._queue._ready(self._parked.pop(0))
+
+
+@types.coroutine
+def turn() -> Generator[None, None, None]:
+    """Let the other coroutines go first, unless they are less urgent."""
+    yield
+
+
+class Operation:
+    """One call's coroutines. Awaiting it waits for them all, and raises the first failure."""
+
+    __slots__ = ("_left", "_seen", "_waiters", "error", "on_cancel", "priority")
+
+    def __init__(self, priority: int = 0) -> None:
+        self.priority = priority
+        self.error: Exception | None = None
+        self.on_cancel: Callable[[], None] | None = None  # called if an awaiter is cancelled
+        self._left = 0
+        self._seen = False  # its failure has been raised
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def done(self) -> bool:
+        return not self._left
+
+    def cancel(self) -> None:
+        if self._left and self.on_cancel:
+            self.on_cancel()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self._left:
+            try:
+                yield from _wait_in(self._waiters).__await__()
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+        if self.error:
+            self._seen = True
+            raise self.error
+
+
+class Job:
+    """A coroutine in the queue."""
+
+    __slots__ = ("blockers", "coroutine", "done", "followers", "operation")
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None], operation: Operation) -> None:
+        self.coroutine, self.operation = coroutine, operation
+        self.done = False
+        self.blockers = 0
+        self.followers: list[Job] = []
+
+
+class CoQueue:
+    """Holds at most `capacity` coroutines. `on_idle` is called whenever none is left to run."""
+
+    def __init__(
+        self, on_idle: Callable[[], None] = lambda: None, capacity: int = limits.QUEUED
+    ) -> None:
+        self._on_idle, self._capacity = on_idle, capacity
+        self._loop = asyncio.get_running_loop()
+        self._jobs: set[Job] = set()
+        self._heap: list[tuple[int, int, Job]] = []
+        self._tickets = itertools.count()
+        self._failed: list[Operation] = []
+        self._waiters: list[asyncio.Future[None]] = []
+        self._due = False  # the loop has a run scheduled
+
+    def __len__(self) -> int:
+        """The number of unfinished coroutines."""
+        return len(self._jobs)
+
+    def begin(self, coroutines: int, priority: int = 0) -> Operation:
+        """Start an operation, if there is room for all its coroutines. Higher priority is first."""
+        if len(self._jobs) + coroutines > self._capacity:
+            fix = "wait() for some before queueing more"
+            limits.at_most(len(self._jobs) + coroutines, self._capacity, "queued transfers", fix)
+        return Operation(priority)
+
+    def put(
+        self, coroutine: Coroutine[Any, Any, None], operation: Operation, after: Iterable[Job] = ()
+    ) -> Job:
+        """Queue `coroutine`, to start once the jobs in `after` have ended, well or badly."""
+        job = Job(coroutine, operation)
+        operation._left += 1
+        self._jobs.add(job)
+        for earlier in after:
+            if not earlier.done:
+                earlier.followers.append(job)
+                job.blockers += 1
+        if not job.blockers:
+            self._ready(job)
+        if not self._due:  # not at once, so that calls made together share a system call
+            self._due = True
+            self._loop.call_soon(self.run)
+        return job
+
+    def run(self) -> None:
+        """Resume coroutines until none is ready."""
+        heap, self._due = self._heap, False
+        while heap:
+            job = heapq.heappop(heap)[2]
+            try:
+                signal = job.coroutine.send(None)
+            except StopIteration:
+                self._finish(job, None)
+            except Exception as error:
+                self._finish(job, error)
+            else:
+                if signal is None:
+                    self._ready(job)
+                else:
+                    signal._parked.append(job)
+        self._on_idle()
+
+    async def wait(self) -> None:
+        """Until the queue is empty. Raises the first failure that nobody has yet seen."""
+        self.run()
+        if self._jobs:
+            await _wait_in(self._waiters)
+        if self._failed:
+            failed, self._failed = self._failed, []
+            for operation in failed:
+                if operation.error and not operation._seen:
+                    raise operation.error
+
+    async def until(self, future: "asyncio.Future[T]") -> T:
+        """How a queued coroutine awaits an asyncio future."""
+        signal = Signal(self)
+        future.add_done_callback(lambda _: signal.fire())
+        future.add_done_callback(lambda _: self.run())
+        await signal
+        return future.result()
+
+    def abort(self, error: Exception) -> None:
+        """End every coroutine, and fail its operation with `error`."""
+        for job in list(self._jobs):
+            job.coroutine.close()
+            self._finish(job, error)
+        self._heap.clear()
+
+    def _ready(self, job: Job) -> None:
+        if not job.done:
+            heapq.heappush(self._heap, (-job.operation.priority, next(self._tickets), job))
+
+    def _finish(self, job: Job, error: Exception | None) -> None:
+        job.done = True
+        self._jobs.remove(job)
+        for follower in job.followers:
+            follower.blockers -= 1
+            if not follower.blockers:
+                self._ready(follower)
+        operation = job.operation
+        if error and not operation.error:
+            operation.error = error
+            if self._failed and self._failed[-1]._seen:
+                self._failed.pop()
+            self._failed.append(operation)
+        operation._left -= 1
+        if not operation._left:
+            _wake(operation._waiters)
+        if not self._jobs:
+            _wake(self._waiters)
+
+
+def _wait_in(waiters: "list[asyncio.Future[None]]") -> "asyncio.Future[None]":
+    waiters.append(asyncio.get_running_loop().create_future())
+    return waiters[-1]
+
+
+def _wake(waiters: "list[asyncio.Future[None]]") -> None:
+    while waiters:
+        if not (waiter := waiters.pop()).done():
+            waiter.set_result(None)

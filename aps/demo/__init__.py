@@ -1,0 +1,1 @@
+"""`aps demo`: a small neural network in NumPy, trained on handwritten digits."""

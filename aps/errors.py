@@ -1,0 +1,43 @@
+"""Every error that aps raises.
+
+ApsError
+├── UsageError        an option, argument or call that can't be right (a ValueError)
+├── MismatchError     a shape, dtype, rule or server list differs from the job's (a ValueError)
+├── NonFiniteError    NaN or infinity in something to be written
+├── LimitError        past one of the limits in docs/limits.md
+└── UnavailableError  a server or device can't be reached (a ConnectionError)
+    ├── EvictedError  the job ended this client's session
+    └── ProtocolError the other end doesn't speak this version of the protocol
+"""
+
+
+class ApsError(Exception):
+    """The base of all aps errors."""
+
+
+class UsageError(ApsError, ValueError):
+    """An option, argument or call that can't be right, whatever the job's state."""
+
+
+class MismatchError(ApsError, ValueError):
+    """A shape, dtype, rule or server list differs from the one that is in use."""
+
+
+class NonFiniteError(ApsError):
+    """A gradient or a value holds NaN or infinity."""
+
+
+class LimitError(ApsError):
+    """A size or count is past one of the stated limits."""
+
+
+class UnavailableError(ApsError, ConnectionError):
+    """A server or a device can't be reached, or the job is over."""
+
+
+class EvictedError(UnavailableError):
+    """The job ended this client's session. The client's next call opens a new one."""
+
+
+class ProtocolError(UnavailableError):
+    """The other end sent something that the protocol doesn't allow."""

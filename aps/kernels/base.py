@@ -1,0 +1,102 @@
+"""What the store asks of a device. Calls take effect in the order made, and none waits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aps.kernels.codec import Codec
+from aps.kernels.source import Variant
+
+Array = Any  # in the device's memory
+Kernel = Callable[..., None]
+SPARE_SLOTS = 64  # kept for reuse; the rest are freed after a burst
+
+
+class Slot:
+    """Host memory for one block on its way to or from the device."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self.bytes = memory.data
+        self._memory = memory
+        self._views: dict[np.dtype[Any], NDArray[Any]] = {}
+
+    def array(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if dtype not in self._views:
+            self._views[dtype] = self._memory.view(dtype)
+        return self._views[dtype]
+
+
+class Launch(NamedTuple):
+    """One kernel over elements `start` to `stop` of a shard."""
+
+    kernel: Kernel
+    start: int
+    stop: int
+    state: Sequence[Array]
+    scalars: Sequence[float]  # step, staleness, then the hyperparameters
+
+
+class Backend(ABC):
+    name: str
+    capacity: int  # bytes
+    busy = False  # too far behind to be given another block
+
+    def __init__(self) -> None:
+        self.on_ready: Callable[[], None] = lambda: None  # called when `busy` ends
+        self._spare: list[Slot] = []
+        self._kernels: dict[Variant, Kernel] = {}
+        self._codecs: dict[str, Codec] = {}
+
+    def kernel(self, variant: Variant) -> Kernel:
+        """The first call for a variant compiles it: make that one off the loop."""
+        if variant not in self._kernels:
+            self._kernels[variant] = self._compile(variant)
+        return self._kernels[variant]
+
+    def codec(self, dtype: str) -> Codec:
+        """Compiles on first use too."""
+        if dtype not in self._codecs:
+            self._codecs[dtype] = Codec(dtype)
+        return self._codecs[dtype]
+
+    def take(self) -> Slot:
+        # Last in, first out: the slot just used is the one still in cache.
+        return self._spare.pop() if self._spare else self._new_slot()
+
+    def give(self, slot: Slot) -> None:
+        if len(self._spare) < SPARE_SLOTS:
+            self._spare.append(slot)
+
+    @abstractmethod
+    def zeros(self, size: int, dtype: np.dtype[Any]) -> Array: ...
+
+    @abstractmethod
+    def assign(self, values: Array, start: int, stop: int, slot: Slot) -> None:
+        """Copy the block in `slot` to `values[start:stop]`, and take the slot back."""
+
+    @abstractmethod
+    def update(
+        self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
+    ) -> None:
+        """Apply the gradient for `values[start:stop]` in `slot`, and take the slot back."""
+
+    @abstractmethod
+    def fetch(
+        self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
+        """Call `deliver`, now or later, with `values[start:stop]` as they are now.
+
+        Deliveries keep their order. The array is only lent, for the length of the call.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _compile(self, variant: Variant) -> Kernel: ...
+
+    @abstractmethod
+    def _new_slot(self) -> Slot: ...

@@ -1,0 +1,95 @@
+"""Shards in main memory. A block's kernel is short enough to run inline, on the loop."""
+
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from aps.kernels.base import Array, Backend, Kernel, Launch, Slot
+from aps.kernels.jit import compiled, inlined, vector
+from aps.kernels.source import Variant, formula_source
+from aps.limits import BLOCK_BYTES
+
+CACHE_LINE = 64
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def zeros(self, size: int, dtype: np.dtype[Any]) -> Array:
+        # Aligned, so that no vector straddles two cache lines.
+        memory = np.zeros(size * dtype.itemsize + CACHE_LINE, np.uint8)
+        return memory[-memory.ctypes.data % CACHE_LINE :][: size * dtype.itemsize].view(dtype)
+
+    def assign(self, values: Array, start: int, stop: int, slot: Slot) -> None:
+        values[start:stop] = slot.array(values.dtype)[: stop - start]
+        self.give(slot)
+
+    def update(
+        self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
+    ) -> None:
+        grad = slot.array(values.dtype)
+        for kernel, first, last, state, scalars in launches:
+            kernel(values, grad, first, last, first - start, *state, *scalars)
+        self.give(slot)
+
+    def fetch(
+        self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
+        deliver(values[start:stop])
+
+    def close(self) -> None:
+        self._spare.clear()
+
+    def _new_slot(self) -> Slot:
+        return Slot(self.zeros(BLOCK_BYTES, np.dtype(np.uint8)))
+
+    def _compile(self, variant: Variant) -> Kernel:
+        names: dict[str, Any] = variant.names() | {"__name__": __name__}
+        source = formula_source(variant) + _loop_source(variant)
+        # numba files its cache by function name, beside the rule's own module.
+        digest = hashlib.sha256(repr((source, names)).encode()).hexdigest()[:16]
+        exec(compile(source, inspect.getfile(variant.formula), "exec"), names)
+        for name in ("_formula", "_kernel"):
+            names[name].__qualname__ += f"_{digest}"
+        names["_formula"] = inlined(names["_formula"])
+        array = vector(variant.dtype)
+        types = [array] * 2 + [numba.int64] * 3 + [array] * len(variant.live)
+        types += [numba.float64] * (2 + len(variant.hyper))
+        try:
+            kernel: Kernel = compiled(names["_kernel"], *types)
+        except numba.core.errors.NumbaError as error:
+            raise variant.failure(_first_complaint(error)) from error
+        return kernel
+
+
+def _loop_source(variant: Variant) -> str:
+    """The loop that applies `_formula`. State that isn't live reads as zero, and is dropped."""
+    arrays = ["_values", *variant.live]
+    inputs = [f"{name}[_i]" if name in arrays else "_real(0)" for name in variant.state]
+    outputs = [f"{name}[_i]" if name in arrays else "_" for name in ("_values", *variant.state)]
+    arguments = ", ".join([*variant.live, "step", "staleness", *variant.hyper])
+    call = ", ".join(["_values[_i]", "_grad[_i]", *inputs, *variant.scalars])
+    # Slicing first leaves indices that can't be negative, which lets the loop vectorise.
+    slices = "; ".join(f"{name} = {name}[_start:_stop]" for name in arrays)
+    return (
+        f"def _kernel(_values, _grad, _start, _stop, _skip, {arguments}):\n"
+        f"    {slices}; _grad = _grad[_skip:]\n"
+        f"    for _i in range(_stop - _start):\n"
+        f"        {', '.join(outputs)} = _formula({call})\n"
+    )
+
+
+def _first_complaint(error: Exception) -> str:
+    lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
+    return next((line for line in lines if line and not line.startswith("Failed in")), "")

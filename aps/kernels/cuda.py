@@ -1,0 +1,139 @@
+"""Shards in a GPU's memory.
+
+A block goes from a pinned slot to that slot's twin on the device (upload stream), through its
+kernels (compute stream), and on a pull from a twin back to a slot (download stream). Shards are
+touched by the compute stream alone, so its order is the store's order and a pull is never torn.
+A thread waits for each event in turn; the loop never does.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from aps.errors import UnavailableError
+from aps.kernels.base import Array, Backend, Kernel, Launch, Slot
+from aps.kernels.cuda_source import KERNEL_NAME, transpile
+from aps.kernels.source import Variant
+from aps.limits import BLOCK_BYTES
+
+RING = 32  # blocks on the device at once; past this, writes are held back
+THREADS = 256
+
+
+class _PinnedSlot(Slot):
+    def __init__(self) -> None:
+        pinned = cupy.cuda.alloc_pinned_memory(BLOCK_BYTES)
+        super().__init__(np.frombuffer(pinned, np.uint8, BLOCK_BYTES))
+        self.twin = cupy.empty(BLOCK_BYTES, np.uint8)
+        self.handed_over = cupy.cuda.Event(disable_timing=True)
+        self.finished = cupy.cuda.Event(block=True, disable_timing=True)
+
+
+class CudaBackend(Backend):
+    def __init__(self, index: int, on_failure: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self.name = f"cuda:{index}"
+        try:
+            count = cupy.cuda.runtime.getDeviceCount()
+        except Exception as error:  # no driver, no device, or no runtime library
+            reason = str(error).splitlines()[0]
+            raise UnavailableError(f"no GPU for {self.name} ({reason}); use --device cpu") from None
+        if index >= count:
+            raise UnavailableError(f"no GPU for {self.name}: the last is cuda:{count - 1}")
+        self._on_failure = on_failure
+        self._device = cupy.cuda.Device(index)
+        self._device.use()
+        self.capacity = self._device.mem_info[0]
+        self._upload, self._compute, self._download = (
+            cupy.cuda.Stream(non_blocking=True) for _ in range(3)
+        )
+        self._waiter = ThreadPoolExecutor(1, "aps-cuda", initializer=self._device.use)
+        self._in_flight = 0
+
+    def zeros(self, size: int, dtype: np.dtype[Any]) -> Array:
+        with self._compute:
+            return cupy.zeros(size, dtype)
+
+    def assign(self, values: Array, start: int, stop: int, slot: Slot) -> None:
+        assert isinstance(slot, _PinnedSlot)
+        block = self._send_up(slot, values.dtype, stop - start)
+        values[start:stop].data.copy_from_device_async(block.data, block.nbytes, self._compute)
+        self._release_after(self._compute, slot)
+
+    def update(
+        self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
+    ) -> None:
+        assert isinstance(slot, _PinnedSlot)
+        grad = self._send_up(slot, values.dtype, stop - start)
+        with self._compute:
+            for kernel, first, last, state, scalars in launches:
+                arrays = [values[first:last], grad[first - start :]]
+                arrays += [array[first:last] for array in state]
+                # A raw kernel takes scalars as they come, so their types must be its own.
+                arguments = (*arrays, np.int32(last - first), *map(np.float64, scalars))
+                kernel((-(-(last - first) // THREADS),), (THREADS,), arguments)
+        self._release_after(self._compute, slot)
+
+    def fetch(
+        self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
+        slot = self.take()
+        assert isinstance(slot, _PinnedSlot)
+        host = slot.array(values.dtype)[: stop - start]
+        slot.twin.data.copy_from_device_async(values[start:stop].data, host.nbytes, self._compute)
+        self._download.wait_event(self._compute.record(slot.handed_over))
+        slot.twin.data.copy_to_host_async(host.ctypes.data, host.nbytes, self._download)
+        self._release_after(self._download, slot, lambda: deliver(host))
+
+    def close(self) -> None:
+        self._waiter.shutdown()
+
+    def _send_up(self, slot: _PinnedSlot, dtype: np.dtype[Any], count: int) -> Array:
+        host = slot.array(dtype)[:count]
+        slot.twin.data.copy_from_host_async(host.ctypes.data, host.nbytes, self._upload)
+        self._compute.wait_event(self._upload.record(slot.handed_over))
+        return slot.twin.view(dtype)[:count]
+
+    def _release_after(
+        self, stream: Any, slot: _PinnedSlot, first: Callable[[], None] = lambda: None
+    ) -> None:
+        """Once `stream` has done its work so far, call `first` and take the slot back."""
+
+        def finish(waited: "asyncio.Future[None]") -> None:
+            if error := waited.exception():
+                self._on_failure(UnavailableError(f"{self.name} failed: {error}"))
+                return
+            first()
+            self.give(slot)
+            self._in_flight -= 1
+            if self.busy and self._in_flight <= RING // 2:
+                self.busy = False
+                self.on_ready()
+
+        self._in_flight += 1
+        self.busy |= self._in_flight >= RING
+        event = stream.record(slot.finished)
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(self._waiter, event.synchronize).add_done_callback(finish)
+
+    def _new_slot(self) -> Slot:
+        # CuPy pools memory by stream. A twin must not be cut from a dropped shard, which the
+        # compute stream may still be working on.
+        with self._upload:
+            return _PinnedSlot()
+
+    def _compile(self, variant: Variant) -> Kernel:
+        source, options = transpile(variant)
+        kernel = cupy.RawKernel(source, KERNEL_NAME, options)
+        with self._device:  # compiling runs on a thread that has chosen none
+            try:
+                kernel.compile()
+            except cupy.cuda.compiler.CompileException as error:
+                raise variant.failure(str(error).splitlines()[0]) from error
+        launch: Kernel = kernel
+        return launch

@@ -1,0 +1,112 @@
+"""Where a table's tensors lie in its flat array, and how a shard is cut into blocks."""
+
+import bisect
+import itertools
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+from aps import limits
+from aps.errors import MismatchError, UsageError
+from aps.shards import Shard
+
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALVES)
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name not in FLOATS + INTEGERS:
+        raise UsageError(f"aps can't store {name}; use {', '.join(FLOATS)} or an integer type")
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+class Piece(NamedTuple):
+    """Elements `start` to `stop` of one tensor."""
+
+    tensor: int
+    start: int
+    stop: int
+
+
+class Layout(msgspec.Struct, frozen=True, dict=True):
+    """Named tensors of one dtype, end to end, each in row-major order."""
+
+    dtype: str
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+
+    def __post_init__(self) -> None:
+        numpy_dtype(self.dtype)
+        limits.at_most(len(self.names), limits.TENSORS, "tensors", "use several tables")
+        if not len(self.names) == len(set(self.names)) == len(self.shapes):
+            raise UsageError("each tensor needs a name of its own, and one shape")
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            limits.name("a tensor's name", name)
+            limits.at_most(len(shape), limits.DIMENSIONS, "dimensions", "reshape the tensor")
+            limits.whole("a dimension", min(shape, default=0), 0)
+        limits.at_most(self.size, limits.ELEMENTS, "elements", "use several tables")
+        if not self.size:
+            raise UsageError("a table needs at least one element, and these arrays are empty")
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each tensor starts, and then where the last one ends."""
+        return [0, *itertools.accumulate(map(math.prod, self.shapes))]
+
+    @property
+    def size(self) -> int:
+        return self.offsets[-1]
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Bytes per element on the wire."""
+        return numpy_dtype(self.dtype).itemsize
+
+    @cached_property
+    def master(self) -> np.dtype[Any]:
+        """What servers keep and compute in. Half precision would round small updates away."""
+        return numpy_dtype("float32" if self.dtype in HALVES else self.dtype)
+
+    def blocks(self, shard: Shard) -> list[tuple[int, int]]:
+        """The start and stop of each of a shard's blocks, counted from the table's start."""
+        step, end = limits.BLOCK_BYTES // self.master.itemsize, shard.offset + shard.size
+        return [(start, min(start + step, end)) for start in range(shard.offset, end, step)]
+
+    def tensor_at(self, element: int) -> int:
+        return bisect.bisect_right(self.offsets, element) - 1
+
+    def pieces(self, start: int, stop: int) -> list[Piece]:
+        """The parts of tensors that make up elements `start` to `stop` of the table."""
+        pieces = []
+        while start < stop:
+            tensor = self.tensor_at(start)
+            offset, end = self.offsets[tensor], min(self.offsets[tensor + 1], stop)
+            pieces.append(Piece(tensor, start - offset, end - offset))
+            start = end
+        return pieces
+
+    def require(self, other: "Layout", ours: str, theirs: str, *, subset: bool = False) -> None:
+        """Raise unless `other` has the same tensors, in any order, or with `subset` some of them.
+
+        `ours` and `theirs` say whose the two layouts are.
+        """
+        if difference := self._difference(other, ours, theirs, subset):
+            raise MismatchError(f"{difference}; the names, shapes and dtype must be the same")
+
+    def _difference(self, other: "Layout", ours: str, theirs: str, subset: bool) -> str | None:
+        if other.dtype != self.dtype:
+            return f"{ours} is {self.dtype} but {theirs} is {other.dtype}"
+        found = dict(zip(other.names, other.shapes, strict=True))
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            if name not in found and not subset:
+                return f"{ours} has a tensor {name!r} of shape {shape} that {theirs} lacks"
+            if (given := found.pop(name, shape)) != shape:
+                return f"tensor {name!r} has shape {shape} in {ours} but {given} in {theirs}"
+        for name, shape in found.items():
+            return f"{theirs} has a tensor {name!r} of shape {shape} that {ours} lacks"
+        return None

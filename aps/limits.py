@@ -1,0 +1,61 @@
+"""The limits of docs/limits.md. Each is checked before anything is allocated for it."""
+
+import math
+import operator
+from typing import Any
+
+from aps.errors import LimitError, UsageError
+
+BLOCK_BYTES = 256 * 1024
+GREETING_BYTES = 4 * 1024  # a message from someone who has not yet said hello
+MESSAGE_BYTES = 32 * 1024 * 1024
+NAME_LENGTH = 1024
+DIMENSIONS = 64
+ELEMENTS = 2**40  # per table
+TENSORS = 100_000  # per table
+TABLES = 65_536
+SERVERS = 1024
+CONNECTIONS = 8192  # per server; a client has two
+SESSIONS = 8192
+QUEUED = 262_144  # coroutines per client
+METRICS = 256  # names per client
+
+
+def at_most(count: int, limit: int, what: str, fix: str) -> None:
+    if count > limit:
+        raise LimitError(f"{count:,} {what} is past the limit of {limit:,}; {fix}")
+
+
+def name(what: str, value: object) -> str:
+    """Return `value` if it can name a table, tensor, worker or metric."""
+    if not isinstance(value, str) or not value:
+        raise UsageError(f"{what} must be a non-empty string, not {value!r}")
+    at_most(len(value), NAME_LENGTH, f"characters in {what}", "use a shorter one")
+    return value
+
+
+def real(what: str, value: Any) -> float:
+    """Return a Python, NumPy or torch scalar as a float."""
+    if not isinstance(value, str | bytes):
+        try:
+            return float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            pass
+    raise UsageError(f"{what} must be a number, not the {type(value).__name__} {value!r:.60}")
+
+
+def number(what: str, value: object, least: float = -math.inf) -> float:
+    """Return `value` as a float, if it is finite and at least `least`."""
+    result = real(what, value)
+    if not math.isfinite(result):
+        raise UsageError(f"{what} must be finite, not {result}")
+    if result < least:
+        raise UsageError(f"{what} must be at least {least:g}, not {result:g}")
+    return result
+
+
+def whole(what: str, value: Any, least: int) -> int:
+    """Return `value` as an int, if it is one and is at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)

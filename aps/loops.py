@@ -1,0 +1,45 @@
+"""Event loops: one on a thread of its own, and time as a loop has really seen it pass."""
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """A uvloop loop on a daemon thread, so that a forgotten client can't hold up an exit."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = uvloop.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def close(self) -> None:
+        """Cancel whatever still runs, and wait for the thread."""
+        self.loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._closing.wait())
+
+
+async def ticks(period: float) -> AsyncIterator[float]:
+    """Every `period`, yield the seconds that passed while this loop was able to listen.
+
+    A process that was frozen, or a loop that was busy, must not blame its peers for the silence.
+    """
+    while True:
+        before = time.monotonic()
+        await asyncio.sleep(period)
+        yield min(time.monotonic() - before, 2 * period)

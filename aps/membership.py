@@ -1,0 +1,121 @@
+"""A client's life in a job, from `start` to `stop`: one queue, and one session after another."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from aps import limits
+from aps.coq import CoQueue
+from aps.errors import ApsError, EvictedError, UnavailableError, UsageError
+from aps.monitor import stop_servers
+from aps.options import Options
+from aps.protocol import messages as m
+from aps.session import Session
+
+log = logging.getLogger("aps")
+
+
+class Membership:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._session: Session | None = None
+        self._process: int | None = None  # whose it is, from `start` to `stop`
+
+    @property
+    def session(self) -> Session:
+        """The latest session, even if it has ended."""
+        if not self._session:
+            raise UsageError("this client hasn't started; use it in a `with`, or start() it")
+        return self._session
+
+    def running(self) -> Session:
+        if self._process != os.getpid() and self.session:
+            if self._process:
+                raise UsageError("this client belongs to the parent process; make a new one here")
+            raise UsageError("this client isn't running; use it in a `with`, or start() it")
+        return self.session
+
+    def live(self) -> Session:
+        """The session, or if that has ended a new one, which takes work while it opens."""
+        session = self.running()
+        if session.over:
+            session = self._session = Session(self.options, session.queue, session)
+            session.background(session.open())
+        return session
+
+    def require_worker(self, action: str) -> None:
+        if self.options.readonly:
+            raise UsageError(f"a reader can't {action}; make the client without readonly=True")
+
+    async def start(self, begin: Callable[[Session], Awaitable[None]]) -> None:
+        """Open a session and `begin` in it, again if the job evicts it meanwhile."""
+        if self._process:
+            raise UsageError("this client has already started")
+        queue, self._session = CoQueue(lambda: self.session.flush()), None
+        while not self._process:
+            session = self._session = Session(self.options, queue, self._session)
+            try:
+                await session.open()
+                await begin(session)
+                self._process = os.getpid()
+            except BaseException as error:
+                self.abandon()
+                if not isinstance(error, EvictedError):
+                    raise
+
+    async def stop(self, shutdown: bool) -> None:
+        if not self._process:
+            return
+        session = self.running()
+        try:
+            try:
+                await session.queue.wait()
+            except UnavailableError as error:  # there is nobody left to finish it with
+                log.warning("stopping with work unfinished: %s", error)
+            finally:
+                if not len(session.queue):
+                    await (self._stop_servers() if shutdown else self._leave())
+        finally:
+            self.abandon()
+
+    async def exit(self, error: BaseException | None) -> None:
+        """Stop, as suits the way that a `with` block ended."""
+        if not error:
+            await self.stop(shutdown=False)
+        elif isinstance(error, Exception):
+            with contextlib.suppress(ApsError):  # it would hide the caller's own
+                await self.stop(shutdown=False)
+        else:  # Ctrl-C, or a cancellation: wait for nothing
+            self.abandon()
+
+    def abandon(self) -> None:
+        self._process = None
+        if self._session:
+            self._session.end(UnavailableError("the client has stopped"))
+
+    async def barrier(self) -> None:
+        self.require_worker("join a barrier")
+        await self.running().queue.wait()
+        await self.live().barrier()
+
+    def report(self, numbers: Mapping[str, Any]) -> None:
+        metrics = self.running().monitor.metrics
+        values = {limits.name("a metric", k): limits.real(k, v) for k, v in numbers.items()}
+        limits.at_most(len({*metrics, *values}), limits.METRICS, "metrics", "report fewer")
+        metrics.update(values)
+
+    async def _leave(self) -> None:
+        with contextlib.suppress(UnavailableError):  # then it has as good as left
+            await self.session.call(self.session.monitor.ask(m.Leave(), m.Done))
+
+    async def _stop_servers(self) -> None:
+        timeout = self.options.timeout
+        try:
+            # A server that has been waited for already gets no second timeout.
+            await stop_servers(
+                self.options.servers, min(timeout, 1) if self.session.over else timeout
+            )
+        except UnavailableError as error:
+            log.warning("not every server was stopped: %s", error)

@@ -1,0 +1,160 @@
+"""A session's control connections. They run on a thread, so a busy worker is still heard from."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from aps.address import Address
+from aps.errors import ApsError, ProtocolError, UnavailableError, UsageError
+from aps.options import Options
+from aps.protocol import messages as m
+from aps.protocol.job import evicted, require_same
+from aps.transport.channel import Channel
+
+log = logging.getLogger("aps")
+
+FIRST_NOTICE, LATER_NOTICES = 3.0, 30.0  # seconds of waiting before it is logged
+
+T = TypeVar("T")
+M = TypeVar("M", bound=m.Message)
+
+
+class Monitor:
+    """Other threads may read its attributes and add to `metrics`."""
+
+    def __init__(
+        self,
+        options: Options,
+        session: int,
+        job: tuple[m.Server, ...],
+        on_failure: Callable[[ApsError], None],
+    ) -> None:
+        self.job = job  # once known, no other servers will do
+        self.joined: m.Joined | None = None
+        self.workers = options.workers
+        self.metrics: dict[str, float] = {}
+        self.error: ApsError | None = None
+        self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
+        lead, *others = options.servers
+        self._channels = [
+            Channel(lead, session, options.timeout, self._fail, self._hear_lead, self._heartbeat),
+            *(Channel(other, session, options.timeout, self._fail) for other in others),
+        ]
+        self._notice_due: float | None = None
+
+    async def join(self, request: m.Join) -> None:
+        known = {server.address: server.instance for server in self.job}
+        await everyone(channel.open(known.get(str(channel.address))) for channel in self._channels)
+        await self._bind()
+        self.joined = joined = await self.ask(request, m.Joined)
+        self.workers = joined.workers
+        await self.reach(joined.event)
+
+    async def ask(self, request: m.Message, expected: type[M]) -> M:
+        """Ask the lead."""
+        answer = await self._channels[0].ask(request)
+        if not isinstance(answer, expected):
+            raise ProtocolError(f"the lead answered {request} with {answer}")
+        return answer
+
+    async def ask_all(self, request: m.Message) -> None:
+        await everyone(channel.ask(request) for channel in self._channels)
+
+    async def decide(self, request: m.Message) -> None:
+        """Ask the lead for a change, and wait until every shard has made it."""
+        await self.reach((await self.ask(request, m.Done)).event)
+
+    async def reach(self, event: int) -> None:
+        await everyone(self._reach(channel, event) for channel in self._channels)
+
+    def close(self, error: ApsError) -> None:
+        if self.joined and (stream := self._channels[0].stream):
+            stream.send(m.Leave())  # spares the others a wait, if it gets through
+        self.error = self.error or error
+        for channel in self._channels:
+            channel.close(error)
+
+    async def _bind(self) -> None:
+        """Check that these servers are one job, or make them one if they are all new."""
+        job = tuple(m.Server(c.welcome.instance, str(c.address)) for c in self._channels)
+        named: dict[int, m.Server] = {}
+        for server in job:
+            if (twin := named.setdefault(server.instance, server)) is not server:
+                raise UsageError(
+                    f"{twin.address} and {server.address} are one server; list it once"
+                )
+        for channel in self._channels:
+            require_same(channel.welcome.job, job)
+        bind = m.Bind(job, self._channels[0].welcome.address)
+        # Clients that disagree meet at this one server, and the loser has then bound no other.
+        await min(self._channels, key=lambda channel: channel.welcome.instance).ask(bind)
+        await self.ask_all(bind)
+        self.job = job
+
+    async def _reach(self, channel: Channel, event: int) -> None:
+        try:
+            # A little longer than a silent server is given, which makes the better message.
+            async with asyncio.timeout(self._timeout + 1):
+                await channel.ask(m.Reach(event))
+        except TimeoutError:
+            raise UnavailableError(
+                f"server {channel.address} can't reach the lead, {self._channels[0].address}; "
+                "start the lead with --advertise and an address that the other servers can use"
+            ) from None
+
+    def _heartbeat(self) -> m.Heartbeat:
+        return m.Heartbeat(self.metrics.copy())
+
+    def _hear_lead(self, notice: m.Message) -> None:
+        if isinstance(notice, m.Ended):
+            self._fail(evicted(notice.reason))
+        elif isinstance(notice, m.Standing) and notice.member:
+            self.workers = notice.workers
+            self._note_waiting(notice.waiting)
+        elif self.joined:
+            self._fail(evicted())
+
+    def _note_waiting(self, waiting: str | None) -> None:
+        if not waiting:
+            self._notice_due = None
+        elif not self._notice_due:
+            self._notice_due = time.monotonic() + FIRST_NOTICE
+        elif time.monotonic() > self._notice_due:
+            self._notice_due += LATER_NOTICES
+            log.warning("%s is waiting %s", self._name, waiting)
+
+    def _fail(self, error: ApsError) -> None:
+        if not self.error:
+            self.close(error)
+            self._on_failure(error)
+
+
+async def everyone(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Run it all at once. The first failure cancels the rest, and is raised as it is."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def ask_once(server: Address, request: m.Message, timeout: float) -> m.Message:
+    """Ask one server one thing, from outside any session."""
+    channel = Channel(server, secrets.randbits(63), timeout)
+    try:
+        await channel.open()
+        return await channel.ask(request)
+    finally:
+        channel.close(ApsError())
+
+
+async def stop_servers(servers: Iterable[Address], timeout: float) -> None:
+    """Stop every server that answers. Then raise, if any didn't."""
+    asked = (ask_once(server, m.Stop(), timeout) for server in servers)
+    for outcome in await asyncio.gather(*asked, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

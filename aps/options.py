@@ -1,0 +1,103 @@
+"""A client's options: checked where the user gives them, with the launcher's defaults."""
+
+import os
+import socket
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from aps import limits
+from aps.address import Address, parse
+from aps.consistency import Consistency
+from aps.errors import UsageError
+from aps.protocol.messages import Patterns
+from aps.rules import Rule
+
+# What `aps run`, torchrun and Slurm set, in order of precedence
+RANK = ("APS_RANK", "RANK", "SLURM_PROCID")
+WORKERS = ("APS_WORKERS", "WORLD_SIZE", "SLURM_NTASKS")
+
+Optimizer = Rule | Mapping[str, Rule]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a session needs to know."""
+
+    servers: tuple[Address, ...]
+    group: str
+    name: str
+    readonly: bool
+    workers: int
+    rank: int | None
+    timeout: float
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        address: str | Iterable[str] | None,
+        group: str,
+        name: str | None,
+        readonly: bool,
+        workers: int | None,
+        timeout: float,
+        transport: str,
+    ) -> "Options":
+        if address is None and not (address := os.environ.get("APS_ADDRESS")):
+            raise UsageError(
+                'no servers were named; pass address="HOST:PORT", set APS_ADDRESS, '
+                "or start this program with `aps run`"
+            )
+        if transport not in ("auto", "tcp"):
+            raise UsageError(f'transport must be "auto" or "tcp", not {transport!r}')
+        rank = _from_environment(RANK, 0)
+        if workers is None:
+            workers = _from_environment(WORKERS, 1) or 1
+        limits.at_most(limits.whole("workers", workers, 1), limits.SESSIONS, "workers", "use fewer")
+        if name is None:
+            name = f"{socket.gethostname()}/{f'pid{os.getpid()}' if rank is None else rank}"
+        return cls(
+            servers=parse(address),
+            group=limits.name("table", group),
+            name=limits.name("name", name),
+            readonly=flag("readonly", readonly),
+            workers=int(workers),
+            rank=rank,
+            timeout=limits.number("timeout", timeout, 0.05),
+        )
+
+
+def flag(what: str, value: object) -> bool:
+    if value not in (False, True):
+        raise UsageError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def patterns(optimizer: Optimizer | None) -> Patterns | None:
+    if optimizer is None:
+        return None
+    rules = optimizer if isinstance(optimizer, Mapping) and optimizer else {"*": optimizer}
+    specs = {}
+    for pattern, rule in rules.items():
+        if isinstance(rule, type) and issubclass(rule, Rule):
+            raise UsageError(f"optimizer needs {rule.__name__}(), with the parentheses")
+        if not isinstance(rule, Rule):
+            raise UsageError(
+                "optimizer must be one of aps's rules, such as aps.SGD(lr=0.1), or a dict from "
+                f"name patterns to those, not {type(rule).__module__}.{type(rule).__name__}"
+            )
+        specs[limits.name("an optimizer's pattern", pattern)] = rule.spec()
+    return specs
+
+
+def mode(consistency: Consistency | None) -> Consistency | None:
+    if not isinstance(consistency, Consistency | None):
+        raise UsageError(f"consistency must be aps.Async(), not {consistency!r}")
+    return consistency
+
+
+def _from_environment(names: tuple[str, ...], least: int) -> int | None:
+    for name in names:
+        if text := os.environ.get(name, "").strip():
+            return limits.whole(f"${name}", int(text) if text.isdecimal() else text, least)
+    return None

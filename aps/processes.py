@@ -1,0 +1,111 @@
+"""Child processes that never outlive the program that started them."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from aps.errors import UnavailableError
+
+READY = "serving on "
+START_SECONDS = 120.0
+GRACE_SECONDS = 5.0
+
+
+class Family:
+    """Each child leads a process group, so that ending it also ends whatever it started.
+
+    That keeps Ctrl-C from the children too: the parent decides who goes, and in what order.
+    """
+
+    def __init__(self) -> None:
+        self.children: list[subprocess.Popen[bytes]] = []
+
+    def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+        self.children.append(subprocess.Popen(command, start_new_session=True, **options))
+        return self.children[-1]
+
+    def end(self, ask: signal.Signals = signal.SIGTERM) -> None:
+        """Ask them all to go, and kill those that haven't after a grace."""
+        children, self.children = self.children, []
+        deadline = time.monotonic() + GRACE_SECONDS
+        try:
+            for child in children:
+                _signal(child, ask)
+                _signal(child, signal.SIGCONT)  # one that is frozen can't hear it otherwise
+            for child in children:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(deadline - time.monotonic())
+        finally:  # even after a second Ctrl-C
+            for child in children:
+                _signal(child, signal.SIGKILL)
+                child.wait()
+                for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
+                    pipe.close()
+
+    def __enter__(self) -> "Family":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.end(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+
+
+def _signal(child: "subprocess.Popen[bytes]", number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, number)
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", module, *arguments]
+
+
+def start_servers(family: Family, arguments: Sequence[Sequence[str]]) -> list[str]:
+    """Run `aps serve` once for each list of arguments. Return their addresses once they serve."""
+    serve = python("aps", "serve", "--parent", str(os.getpid()))
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    # Plugins are then found wherever this program would find them.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    started = [family.spawn([*serve, *each], env=env, **pipes) for each in arguments]
+    return [_await_address(server) for server in started]
+
+
+def _await_address(server: "subprocess.Popen[bytes]") -> str:
+    assert server.stdout
+    if not select.select([server.stdout], [], [], START_SECONDS)[0]:
+        raise UnavailableError(f"a server took over {START_SECONDS:g} s to start")
+    line = server.stdout.readline().decode(errors="replace").strip()
+    if not line.startswith(READY):
+        raise UnavailableError(line or f"a server failed to start, with status {server.wait()}")
+    return line.removeprefix(READY)
+
+
+class Failure(NamedTuple):
+    text: str
+    status: int  # as a shell would give it
+
+
+def first_failure(
+    workers: Family, servers: Family | None = None, poll: Callable[[], None] = lambda: None
+) -> Failure | None:
+    """Wait until every worker has exited well, or any process badly. `poll` runs meanwhile."""
+    watched = [("server", servers.children if servers else []), ("worker", workers.children)]
+    while True:
+        finished = all(worker.poll() is not None for worker in workers.children)
+        for role, children in watched:
+            for index, child in enumerate(children):
+                if (status := child.poll() or 0) > 0:
+                    return Failure(f"{role} {index} exited with status {status}", status)
+                if status:
+                    name = signal.strsignal(-status)
+                    return Failure(
+                        f"{role} {index} died of signal {-status} ({name})", 128 - status
+                    )
+        if finished:
+            return None
+        poll()
+        time.sleep(0.05)

@@ -1,0 +1,1 @@
+"""The wire format of docs/protocol.md, with no I/O: `frames` for blocks, `messages` for control."""

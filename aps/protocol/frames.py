@@ -1,0 +1,156 @@
+"""Frames: a fixed header, then raw bytes that are received straight into their destination."""
+
+import struct
+from typing import Final, Protocol
+
+from aps import limits
+from aps.errors import ProtocolError
+from aps.protocol import messages
+
+VERSION = 1
+# The blank line makes a web server answer at once, instead of waiting for more.
+PREAMBLE = b"aps %04d\r\n\r\n" % VERSION
+
+# kind, a spare byte, credit, table, sequence, block, payload length, value
+HEADER = struct.Struct("<BxHIQIIQ")
+Header = tuple[int, int, int, int, int, int, int]
+pack: Final = HEADER.pack
+
+# Plain integers, since an enum's lookups would show in a small step's time.
+MESSAGE: Final = 1  # sequence: a request's or an event's number, or 0
+OPEN: Final = 2  # asks for the table's ACK
+GRAD: Final = 3  # a block for the rule. value: the version that the writer has seen
+ASSIGN: Final = 4  # a block of values
+SKIP: Final = 5  # moves the cursor past a block, and contributes nothing
+PULL: Final = 6  # sequence: the write to follow. block: the first that is wanted
+ACK: Final = 7  # (sequence, block): the cursor. credit: in blocks past it. value: staleness
+DATA: Final = 8  # a pulled block. value: its version
+PING: Final = 9  # shows that an idle data connection still works
+
+STAGE_BYTES = 16 * 1024
+
+
+def message(body: messages.Message, number: int = 0) -> bytes:
+    payload = messages.encode(body)
+    limits.at_most(len(payload), limits.MESSAGE_BYTES, "bytes in a message", "use shorter names")
+    return pack(MESSAGE, 0, 0, number, 0, len(payload), 0) + payload
+
+
+class Receiver(Protocol):
+    """Where a parser's frames go. Each method raises ProtocolError at one that it can't take."""
+
+    def on_message(self, number: int, body: messages.Message) -> None: ...
+
+    def landing(self, header: Header) -> list[memoryview]:
+        """Where this frame's payload belongs: flat byte views, none of them empty."""
+
+    def on_frame(self, header: Header) -> None:
+        """The frame has arrived whole."""
+
+
+class Parser:
+    """Read into `buffers()` in order, call `advance()` with the count, and repeat.
+
+    The last buffer is always a small stage. It catches the header after a payload in the same
+    system call, and many small frames at once.
+    """
+
+    def __init__(self, receiver: Receiver, message_limit: int) -> None:
+        self.receiver = receiver
+        self.message_limit = message_limit
+        self._stage = memoryview(bytearray(STAGE_BYTES))
+        self._staged = 0
+        self._greeted = False
+        self._header: Header | None = None  # of the frame whose payload is arriving
+        self._missing: list[memoryview] = []
+        self._message = bytearray()
+
+    def buffers(self) -> list[memoryview]:
+        return [*self._missing, self._stage[self._staged :]]
+
+    def advance(self, count: int) -> None:
+        if self._header:
+            count = consume(self._missing, count)
+            if self._missing:
+                return
+            self._finish(self._header)
+        if count:
+            self._unstage(self._staged + count)
+
+    def discard(self) -> None:
+        """Stop writing to the arriving block's destination, and keep the framing."""
+        if self._header and self._header[0] != MESSAGE:
+            self._missing = nowhere(sum(map(len, self._missing)))
+
+    def _unstage(self, end: int) -> None:
+        stage, at = self._stage, 0
+        if not self._greeted:
+            self._greeted = _is_preamble(bytes(stage[: min(end, len(PREAMBLE))]))
+            at = len(PREAMBLE) * self._greeted
+        while end - at >= HEADER.size:
+            header: Header = HEADER.unpack_from(stage, at)
+            at += HEADER.size
+            if header[5]:
+                self._missing = missing = self._landing(header)
+                while missing and at < end:
+                    count = min(len(missing[0]), end - at)
+                    missing[0][:count] = stage[at : at + count]
+                    at += count
+                    consume(missing, count)
+                if missing:
+                    self._header = header
+                    break
+            self._finish(header)
+        self._staged = end - at
+        if self._staged:
+            stage[: end - at] = stage[at:end]
+
+    def _landing(self, header: Header) -> list[memoryview]:
+        kind, length = header[0], header[5]
+        limit = self.message_limit if kind == MESSAGE else limits.BLOCK_BYTES
+        if length > limit:
+            raise ProtocolError(f"a frame claims {length:,} bytes, and the limit is {limit:,}")
+        if kind != MESSAGE:
+            return self.receiver.landing(header)
+        self._message = bytearray(length)
+        return [memoryview(self._message)]
+
+    def _finish(self, header: Header) -> None:
+        self._header = None
+        if header[0] == MESSAGE:
+            payload, self._message = self._message, bytearray()
+            self.receiver.on_message(header[3], messages.decode(payload))
+        else:
+            self.receiver.on_frame(header)
+
+
+def consume(views: list[memoryview], count: int) -> int:
+    """Drop `count` bytes from the front of `views`. Return how many more that asks for."""
+    done = 0
+    for view in views:
+        if count < len(view):
+            views[done] = view[count:]
+            count = 0
+            break
+        count -= len(view)
+        done += 1
+    del views[:done]
+    return count
+
+
+def nowhere(length: int) -> list[memoryview]:
+    """A landing for a payload that nobody wants."""
+    return [memoryview(bytearray(length))]
+
+
+def _is_preamble(start: bytes) -> bool:
+    """Whether the whole preamble is here. Raises as soon as it is something else."""
+    if not b"aps ".startswith(start[:4]):
+        raise ProtocolError(f"it doesn't speak aps: it began with {start!r}")
+    if len(start) == len(PREAMBLE) and start != PREAMBLE:
+        theirs = start[4:8].decode(errors="replace").lstrip("0")
+        raise ProtocolError(
+            f"it speaks version {theirs} of the protocol, and this is version {VERSION}; "
+            "install the same aps on every machine"
+        )
+    return start == PREAMBLE

@@ -1,0 +1,36 @@
+"""A job is one list of server processes, in one order. Clients and servers both hold to it."""
+
+from collections.abc import Sequence
+
+from aps.errors import EvictedError, MismatchError, UnavailableError
+from aps.protocol.messages import Server
+
+
+def require_same(job: Sequence[Server], listed: Sequence[Server]) -> None:
+    """Raise unless a client's `listed` servers are those of `job`, or there is no job yet."""
+    instances = [server.instance for server in job]
+    if not job or instances == [server.instance for server in listed]:
+        return
+    if len(job) == len(listed):
+        for ours, theirs in zip(job, listed, strict=True):
+            if ours.address == theirs.address and theirs.instance not in instances:
+                raise restarted(theirs.address)
+    raise MismatchError(
+        f"this job's servers are {','.join(server.address for server in job)}, but this client "
+        f"lists {','.join(server.address for server in listed)}; give every client the same "
+        "servers in the same order, or restart them all to begin another job"
+    )
+
+
+def restarted(server: object) -> UnavailableError:
+    return UnavailableError(
+        f"server {server} has restarted, and its shards are gone; "
+        "restart the job's other servers too, and start the job again"
+    )
+
+
+def evicted(reason: str = "it was silent for too long") -> EvictedError:
+    return EvictedError(
+        f"the job ended this client's session, since {reason}. Writes that were under way may be "
+        "partly applied; the next call joins again"
+    )

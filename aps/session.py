@@ -1,0 +1,129 @@
+"""One membership of a job: a link to each server, and the monitor's thread.
+
+A session rides out lost connections. Anything worse ends it, along with all its queued work.
+"""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
+
+from aps.coq import CoQueue
+from aps.errors import ApsError
+from aps.link import Link
+from aps.loops import LoopThread
+from aps.monitor import Monitor, everyone
+from aps.options import Options
+from aps.protocol import messages as m
+
+T = TypeVar("T")
+
+
+class Session:
+    def __init__(self, options: Options, queue: CoQueue, previous: "Session | None" = None) -> None:
+        self.id = secrets.randbits(63) | 1
+        self.options, self.queue = options, queue
+        self.barriers = 0  # that this worker has passed
+        self.links = [
+            Link(server, self.id, options.timeout, queue, self.end) for server in options.servers
+        ]
+        self.monitor: Monitor = Monitor(
+            options, self.id, previous.monitor.job if previous else (), self._end_from_thread
+        )
+        self._join = m.Join(
+            options.name, options.group, options.readonly, options.workers, options.rank
+        )
+        if previous:
+            self.monitor.metrics = previous.monitor.metrics
+            self._join = previous._rejoin()
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[ApsError] = self._loop.create_future()
+        self._opened = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._thread = LoopThread("aps-control")
+
+    @property
+    def over(self) -> bool:
+        # The monitor's news may be waiting for a loop that has been too busy to take it.
+        if self.monitor.error:
+            self.end(self.monitor.error)
+        return self._ended.done()
+
+    @property
+    def rank(self) -> int | None:
+        return self.monitor.joined.rank if self.monitor.joined else self._join.rank
+
+    async def open(self) -> None:
+        await self.call(self.monitor.join(self._join))
+        assert self.monitor.joined
+        self.barriers = self.monitor.joined.barriers
+        servers = zip(self.links, self.monitor.job, strict=True)
+        await self.unless_ended(everyone(link.open(server.instance) for link, server in servers))
+        self._opened.set()
+
+    async def opened(self) -> None:
+        if not self._opened.is_set():
+            await self.unless_ended(self._opened.wait())
+
+    def background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` that queued transfers depend on. If it fails, they do."""
+
+        def finish(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self.end(error if isinstance(error, ApsError) else ApsError(repr(error)))
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(finish)
+
+    async def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run one of the monitor's coroutines, on its thread."""
+        if self.over:
+            work.close()
+            raise self._ended.result()
+        return await self.unless_ended(asyncio.wrap_future(self._thread.submit(work)))
+
+    async def unless_ended(self, work: Awaitable[T]) -> T:
+        future = asyncio.ensure_future(work)
+        try:
+            either: list[asyncio.Future[Any]] = [future, self._ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if future.done() and not future.cancelled():
+                return future.result()
+            raise self._ended.result()
+        finally:
+            future.cancel()
+
+    async def barrier(self) -> None:
+        await self.opened()
+        # Counted only once passed, so a call that was cancelled can be made again.
+        number = self.barriers + 1
+        await self.call(self.monitor.ask(m.Barrier(number), m.Done))
+        self.barriers = number
+
+    def flush(self) -> None:
+        for link in self.links:
+            if link.stream:
+                link.stream.flush()
+
+    def end(self, error: ApsError) -> None:
+        if self._ended.done():
+            return
+        self._ended.set_result(error)
+        for link in self.links:
+            link.close(error)
+        self.queue.abort(error)
+        self._thread.loop.call_soon_threadsafe(self.monitor.close, error)
+        self._thread.close()
+
+    def _end_from_thread(self, error: ApsError) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+            self._loop.call_soon_threadsafe(self.end, error)
+
+    def _rejoin(self) -> m.Join:
+        """How the session after this one joins: in the same rank, and ending this one first."""
+        join = self._join
+        workers = 1 if self.barriers else join.workers
+        replaces = self.id if self.monitor.joined else join.replaces
+        return m.Join(join.name, join.group, join.readonly, workers, self.rank, replaces)

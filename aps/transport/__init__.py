@@ -1,0 +1,4 @@
+"""Frames over sockets.
+
+`tcp` is one connection and `dial` opens one. `lasting` reconnects, and `channel` adds requests.
+"""

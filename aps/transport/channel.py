@@ -1,0 +1,73 @@
+"""A control connection: numbered requests that are asked until answered, notices, heartbeats."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+
+from aps.address import Address
+from aps.errors import ApsError, UnavailableError
+from aps.protocol import frames
+from aps.protocol.messages import Heartbeat, Hello, Message, Refusal, Stopped
+from aps.transport.lasting import Lasting
+from aps.transport.tcp import Stream
+
+
+class Channel(Lasting):
+    def __init__(
+        self,
+        address: Address,
+        session: int,
+        timeout: float,
+        on_failure: Callable[[ApsError], None] = lambda error: None,
+        on_notice: Callable[[Message], None] = lambda notice: None,
+        heartbeat: Callable[[], Heartbeat] = Heartbeat,
+    ) -> None:
+        super().__init__(address, Hello("control", session), timeout, on_failure)
+        self._on_notice, self._heartbeat = on_notice, heartbeat
+        self._numbers = itertools.count(1)
+        self._asked: dict[int, tuple[bytes, asyncio.Future[Message | ApsError]]] = {}
+
+    async def ask(self, request: Message) -> Message:
+        if self.error:
+            raise self.error
+        number = next(self._numbers)
+        frame, answer = frames.message(request, number), asyncio.get_running_loop().create_future()
+        self._asked[number] = frame, answer
+        try:
+            if self.stream:
+                self.stream.write(frame)
+                self.stream.flush()
+            reply: Message | ApsError = await answer
+        finally:
+            del self._asked[number]
+        if isinstance(reply, ApsError):
+            raise reply
+        return reply
+
+    def close(self, error: ApsError) -> None:
+        super().close(error)
+        for number in self._asked:
+            self._answer(number, error)
+
+    def on_message(self, number: int, body: Message) -> None:
+        if number:
+            self.trouble = 0.0
+            self._answer(number, body.error(self.address) if isinstance(body, Refusal) else body)
+        elif isinstance(body, Refusal):
+            self.fail(body.error(self.address))
+        elif isinstance(body, Stopped):
+            self.fail(UnavailableError(f"server {self.address} was stopped, so the job is over"))
+        else:
+            self._on_notice(body)
+
+    def _answer(self, number: int, reply: Message | ApsError) -> None:
+        if number in self._asked and not (answer := self._asked[number][1]).done():
+            answer.set_result(reply)
+
+    def _resume(self, stream: Stream) -> None:
+        for frame, _ in self._asked.values():
+            stream.write(frame)
+        self._beat(stream)
+
+    def _beat(self, stream: Stream) -> None:
+        stream.send(self._heartbeat())

@@ -1,0 +1,96 @@
+"""A client's connection to one server, which outlives its sockets."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from aps.address import Address
+from aps.errors import ApsError
+from aps.loops import ticks
+from aps.protocol.messages import Hello, Welcome
+from aps.transport.dial import dial
+from aps.transport.tcp import Handler, Stream
+
+
+class Lasting(Handler, ABC):
+    """Reconnects by itself. It fails, for good, after `timeout` without a sign of health."""
+
+    welcome: Welcome
+
+    def __init__(
+        self, address: Address, hello: Hello, timeout: float, on_failure: Callable[[ApsError], None]
+    ) -> None:
+        self.address = address
+        self.stream: Stream | None = None
+        self.error: ApsError | None = None
+        self.trouble = 0.0  # seconds; a subclass clears it when work advances
+        self._hello, self._timeout, self._on_failure = hello, timeout, on_failure
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def open(self, instance: int | None = None) -> None:
+        """Connect. With `instance`, no other process at this address will do."""
+        left = self._timeout - self.trouble
+        stream, self.welcome = await dial(self.address, self._hello, self, left, instance)
+        if self.error:
+            stream.close()
+            raise self.error
+        if not self._tasks:
+            self._start(self._watch())
+        self.stream = stream
+        self._resume(stream)
+        stream.flush()
+
+    def close(self, error: ApsError) -> None:
+        self.error = self.error or error
+        if self.stream:
+            self.stream.close()
+            self.stream = None
+        for task in self._tasks:
+            task.cancel()
+
+    def fail(self, error: ApsError) -> None:
+        if not self.error:
+            self.close(error)
+            self._on_failure(error)
+
+    def on_lost(self, error: Exception) -> None:
+        self.stream = None
+        if isinstance(error, ApsError) or not isinstance(error, OSError):
+            self.fail(ApsError(f"the connection to server {self.address} failed: {error!r}"))
+        else:
+            self._start(self._reopen())
+
+    @abstractmethod
+    def _resume(self, stream: Stream) -> None:
+        """Say again, on a new connection, whatever the old one may have lost."""
+
+    def _beat(self, stream: Stream) -> None:
+        """Called several times per timeout, while connected."""
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _reopen(self) -> None:
+        try:
+            await self.open(self.welcome.instance)
+        except ApsError as error:
+            self.fail(error)
+
+    async def _watch(self) -> None:
+        patience = min(self._timeout, self.welcome.evict_after)
+        watched, silence = self.stream, 0.0
+        async for passed in ticks(min(patience / 8, 0.5)):
+            stream = self.stream
+            self.trouble += passed
+            silence = silence + passed if stream is watched else 0.0
+            if stream and stream is watched and stream.heard:
+                self.trouble = silence = 0.0
+            watched = stream
+            if stream and silence > patience / 2:  # perhaps only this connection is dead
+                stream.fail(TimeoutError())
+            elif stream:
+                stream.heard = False
+                self._beat(stream)

@@ -1,0 +1,186 @@
+"""One TCP connection, driven by the loop's readiness callbacks.
+
+asyncio's transports keep or copy what they are given, differently in each version, and read
+into one buffer at a time. With the socket itself, a block leaves from where it lives and lands
+where it belongs, on any loop, and it is always known which bytes have gone.
+"""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from aps import limits
+from aps.address import Address
+from aps.errors import ApsError, ProtocolError, UnavailableError
+from aps.protocol import frames
+from aps.protocol.frames import Header
+from aps.protocol.messages import Message, Refusal
+
+READS_PER_TURN = 8  # then other connections have theirs
+VECTORS = 512  # per system call; kernels take 1,024
+SMALL = 16 * 1024  # payloads under this wait for company, and share a system call
+
+
+class Handler:
+    """What a stream tells its owner. By default, no frame is welcome."""
+
+    def on_message(self, number: int, body: Message) -> None:
+        raise ProtocolError(f"a {type(body).__name__} message has no place here")
+
+    def landing(self, header: Header) -> list[memoryview]:
+        raise ProtocolError(f"a frame of kind {header[0]} has no place here")
+
+    def on_frame(self, header: Header) -> None:
+        raise ProtocolError(f"a frame of kind {header[0]} has no place here")
+
+    def on_turn(self) -> None:
+        """The frames of one read have been delivered, or the socket has room again."""
+
+    def on_lost(self, error: Exception) -> None:
+        """The stream has closed, other than by `close()`."""
+
+
+class Stream:
+    def __init__(self, sock: socket.socket, handler: Handler, message_limit: int) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.parser = frames.Parser(handler, message_limit)
+        self.blocked = False  # the socket is full: write no more blocks until `on_turn`
+        self.closed = False
+        self.heard = False  # set by every read, for the owner to clear
+        self._sock, self._handler = sock, handler
+        self._outgoing = [memoryview(frames.PREAMBLE)]
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(sock.fileno(), self._read)
+
+    def hand_to(self, handler: Handler) -> None:
+        self._handler = self.parser.receiver = handler
+        self.parser.message_limit = limits.MESSAGE_BYTES
+
+    def write(self, header: bytes, *payload: memoryview) -> None:
+        """Queue a frame for `flush`. The payload is not copied: leave it alone until it is sent."""
+        self._outgoing.append(memoryview(header))
+        self._outgoing += payload
+
+    def lend(self, header: bytes, payload: memoryview) -> None:
+        """Write a frame whose payload may change as soon as this returns."""
+        if len(payload) < SMALL:
+            self.write(header + payload)
+            return
+        self.write(header, payload)
+        self.flush()
+        if self._outgoing:
+            self._outgoing[-1] = memoryview(bytes(self._outgoing[-1]))
+
+    def send(self, body: Message, number: int = 0) -> None:
+        self.write(frames.message(body, number))
+        self.flush()
+
+    def flush(self) -> None:
+        if self.closed:
+            self._outgoing.clear()
+        elif self._outgoing and not self.blocked and not self._transmit():
+            self.blocked = True
+            self._loop.add_writer(self._sock.fileno(), self._writable)
+
+    def close(self) -> None:
+        """Close at once. What the socket hasn't taken is dropped."""
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._sock.fileno())
+            self._loop.remove_writer(self._sock.fileno())
+            self._sock.close()
+            self._outgoing.clear()
+
+    def fail(self, error: Exception) -> None:
+        """Close, and tell the owner. If the cause is not the network, tell the other end too."""
+        if not self.closed:
+            if isinstance(error, ApsError) or not isinstance(error, OSError):
+                self.send(Refusal.of(error))
+            self.close()
+            self._handler.on_lost(error)
+
+    def _transmit(self) -> bool:
+        """Send what the socket will take. Return whether nothing is left."""
+        outgoing = self._outgoing
+        try:
+            while outgoing:
+                frames.consume(outgoing, self._sock.sendmsg(outgoing[:VECTORS]))
+        except BlockingIOError:
+            return False
+        except OSError:
+            # The reader will meet the same error, after whatever the peer said last.
+            outgoing.clear()
+            self._loop.call_soon(self._read)
+        return True
+
+    def _writable(self) -> None:
+        if self._transmit():
+            self.blocked = False
+            self._handler.on_turn()
+            self.flush()
+            if not self.blocked and not self.closed:
+                self._loop.remove_writer(self._sock.fileno())
+
+    def _read(self) -> None:
+        # Always read on to "would block": after a reset, uvloop makes only one more callback.
+        try:
+            for _ in range(READS_PER_TURN):
+                if self.closed:
+                    return
+                count = self._sock.recvmsg_into(self.parser.buffers()[:VECTORS])[0]
+                if not count:
+                    raise ConnectionResetError("the connection was closed")
+                self.heard = True
+                self.parser.advance(count)
+                self._handler.on_turn()
+                self.flush()
+                self._limit_backlog()
+        except BlockingIOError:
+            return
+        except (OSError, ApsError) as error:
+            self.fail(error)
+        except Exception as error:  # a bug: the frame is half handled, so the stream can't go on
+            self.fail(error)
+            raise
+        else:
+            self._loop.call_soon(self._read)
+
+    def _limit_backlog(self) -> None:
+        if self.blocked and (
+            len(self._outgoing) > 4 * limits.TENSORS
+            or sum(map(len, self._outgoing[:VECTORS])) > 2 * limits.MESSAGE_BYTES
+        ):
+            raise ProtocolError("it keeps asking, and never reads the answers")
+
+
+class Listener:
+    """Accepts connections on one address."""
+
+    def __init__(self, host: str, port: int, accept: Callable[[socket.socket, str], None]) -> None:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, *_, where = min(found)  # IPv4 first, where a name has both
+            self._sock = socket.create_server(where[:2], family=family, backlog=4096)
+        except (OSError, UnicodeError) as error:
+            reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+            raise UnavailableError(
+                f"can't listen on {Address(host, port)}: {reason}; choose another --host or --port"
+            ) from None
+        self.address = Address(*self._sock.getsockname()[:2])
+        self._sock.setblocking(False)
+        self._accept = accept
+        self._task = asyncio.create_task(self._run())
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self._sock.close()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                sock, where = await asyncio.get_running_loop().sock_accept(self._sock)
+                self._accept(sock, str(Address(*where[:2])))
+            except OSError:  # out of descriptors, or reset before it was accepted
+                await asyncio.sleep(0.05)
