@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Self
+from typing import Self, cast
 
 from aps import limits
 from aps.errors import UsageError
@@ -25,9 +25,8 @@ class LocalCluster:
         self._servers = limits.whole("servers", servers, 1)
         limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
         self._arguments = [f"--device={device}"]
-        if isinstance(plugins, (str, os.PathLike, ModuleType)):
-            plugins = [plugins]
-        for plugin in plugins:
+        alone = isinstance(plugins, (str, os.PathLike, ModuleType))
+        for plugin in cast(Iterable[Plugin], [plugins] if alone else plugins):
             where = plugin.__file__ if isinstance(plugin, ModuleType) else plugin
             self._arguments.append(f"--plugin={where}")
         self._family = Family()

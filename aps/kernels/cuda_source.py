@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import types
 from typing import Any
 
 import cupy
@@ -11,6 +12,14 @@ from cupyx.jit import _compile, _cuda_types
 from aps.kernels.source import Variant, formula_source
 
 KERNEL_NAME = "update"
+
+# CuPy writes these as statements, and its transpiler takes only expressions.
+EXPRESSIONS = {
+    "sign": "in0 > 0 ? 1 : in0 < 0 ? -1 : in0 - in0",
+    "heaviside": "in0 > 0 ? 1 : in0 < 0 ? 0 : in0 == 0 ? in1 : in0",
+    "logaddexp": "fmax(in0, in1) + log1p(exp(-fabs(in0 - in1)))",
+    "logaddexp2": "fmax(in0, in1) + log2(1 + exp2(-fabs(in0 - in1)))",
+}
 
 
 def transpile(variant: Variant) -> tuple[str, tuple[str, ...]]:
@@ -22,9 +31,9 @@ def transpile(variant: Variant) -> tuple[str, tuple[str, ...]]:
     names = {"abs": cupy.absolute} | {k: _on_device(v) for k, v in variant.names().items()}
     exec(compile(source, filename, "exec"), names)
     real, double = _cuda_types.Scalar(variant.dtype), _cuda_types.Scalar(np.float64)
-    types = [real] * (2 + len(variant.state)) + [double] * len(variant.scalars)
+    arguments = [real] * (2 + len(variant.state)) + [double] * len(variant.scalars)
     try:
-        formula = _compile.transpile(names["_formula"], ["__device__"], "numpy", types, None)
+        formula = _compile.transpile(names["_formula"], ["__device__"], "numpy", arguments, None)
     except Exception as error:  # CuPy raises whichever class fits the offending line
         raise variant.failure(str(error).splitlines()[0]) from error
     kernel = _kernel_source(variant, str(real))
@@ -32,9 +41,18 @@ def transpile(variant: Variant) -> tuple[str, tuple[str, ...]]:
 
 
 def _on_device(value: Any) -> Any:
+    """CuPy's counterpart of NumPy, math or one of their functions."""
     if value is np or value is math:
-        return cupy
-    return getattr(cupy, value.__name__) if isinstance(value, np.ufunc) else value
+        ours = {name: _ufunc(name) for name in EXPRESSIONS}
+        return types.SimpleNamespace(**vars(cupy) | ours)
+    if isinstance(value, np.ufunc) or getattr(value, "__module__", None) == "math":
+        return getattr(_on_device(np), value.__name__, value)
+    return value
+
+
+def _ufunc(name: str) -> Any:
+    signatures = [f"{code * getattr(np, name).nin}->{code}" for code in "fd"]
+    return cupy._core.create_ufunc(f"aps_{name}", signatures, f"out0 = {EXPRESSIONS[name]}")
 
 
 def _kernel_source(variant: Variant, real: str) -> str:

@@ -43,10 +43,10 @@ class Variant(NamedTuple):
         found = inspect.getclosurevars(self.formula)
         return {**found.globals, **found.nonlocals, "_real": self.dtype.type}
 
-    def failure(self, reason: object) -> UsageError:
+    def failure(self, reason: str) -> UsageError:
         return UsageError(
-            f"rule {self.formula.__qualname__} can't be compiled: {reason}. A rule may use "
-            "arithmetic, if, min, max, abs and NumPy's elementwise functions"
+            f"rule {self.formula.__qualname__} can't be compiled: {reason.rstrip('.')}. "
+            "A rule may use arithmetic, if, min, max, abs and NumPy's elementwise functions"
         )
 
 

@@ -1,0 +1,91 @@
+import asyncio
+import contextlib
+import gc
+import os
+import threading
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import aps
+from aps.processes import Family
+from tests.support import fake_cuda
+from tests.support.jobs import Job, eventually
+from tests.support.proxy import Proxy
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not item.config.getoption("--require-gpu"):
+        pytest.skip("needs a GPU: run `make gpu-check`")
+
+
+@pytest.fixture(autouse=True)
+async def nothing_leaks(monkeypatch, caplog):
+    """Fail a test that leaves a task, thread, process or socket, or upsets any event loop."""
+    for name in ("APS_ADDRESS", *aps.options.RANK, *aps.options.WORKERS):
+        monkeypatch.delenv(name, raising=False)
+    before = _resources()
+    yield
+    with contextlib.suppress(AssertionError):
+        await eventually(lambda: _resources() <= before and len(asyncio.all_tasks()) == 1, 3)
+    assert _resources() <= before
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+    gc.collect(1)
+    records = caplog.get_records("call") + caplog.get_records("teardown")
+    assert [r.getMessage() for r in records if r.name == "asyncio"] == []
+
+
+def _resources():
+    process = psutil.Process(os.getpid())
+    return {
+        *(thread for thread in threading.enumerate() if not thread.name.startswith("asyncio_")),
+        *(child.pid for child in process.children(recursive=True)),
+        *((each.fd, each.laddr) for each in process.net_connections("tcp")),
+    }
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    return fake_cuda.install(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "fake-gpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    """Each back end in turn. Tests that take this are the contract that all must keep."""
+    if request.param == "fake-gpu":
+        request.getfixturevalue("fake_gpu")
+        return "cuda:0"
+    return request.param
+
+
+@pytest.fixture
+async def serve(nothing_leaks):
+    """`await serve(n)` starts servers on a thread. Their clients are stopped afterwards."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda servers=1, **options: stack.enter_async_context(Job(servers, **options))
+
+
+@pytest.fixture
+async def proxy(nothing_leaks):
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda address, **options: stack.enter_async_context(Proxy(address, **options))
+
+
+@pytest.fixture
+def family(nothing_leaks):
+    with Family() as children:
+        yield children

@@ -1,0 +1,111 @@
+"""Real servers on real sockets, on a thread of the test's process, where they can be inspected."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import socket
+import time
+
+import numpy as np
+
+import aps
+from aps.address import parse
+from aps.limits import BLOCK_BYTES
+from aps.loops import LoopThread
+from aps.monitor import ask_once
+from aps.protocol.messages import Describe
+from aps.server import Server
+
+# Every deadline in the tests is a multiple of this. Raise it on a slow machine.
+MOMENT = float(os.environ.get("APS_TEST_MOMENT", "1"))
+BLOCK = BLOCK_BYTES // 4  # float32 elements
+
+
+class Job:
+    def __init__(self, servers, **options):
+        self.servers = []
+        self._count, self._options = servers, options
+        self._clients = []
+
+    async def __aenter__(self):
+        self._thread, self._running = LoopThread("test-servers"), contextlib.AsyncExitStack()
+
+        async def start():
+            for _ in range(self._count):
+                self.servers.append(
+                    await self._running.enter_async_context(Server(**self._options))
+                )
+
+        await self.on_servers(start())
+        self.addresses = [str(server.address) for server in self.servers]
+        self.address = ",".join(self.addresses)
+        return self
+
+    async def __aexit__(self, *exception):
+        for client in self._clients:
+            await client.__aexit__(None, asyncio.CancelledError(), None)
+        await self.on_servers(self._running.aclose())
+        self._thread.close()
+
+    async def on_servers(self, work):
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    def client(self, param, grad=None, **options):
+        self._clients.append(aps.Client(param, grad, **{"address": self.address, **options}))
+        return self._clients[-1]
+
+    async def join(self, param, grad=None, **options):
+        client = self.client(param, grad, **options)
+        await client.start()
+        return client
+
+    async def read(self, like, **options):
+        """The table's values, as a new reader finds them."""
+        if isinstance(like, dict):
+            values = {name: np.zeros(array.shape, array.dtype) for name, array in like.items()}
+        else:
+            values = np.zeros(like.shape, like.dtype)
+        async with self.client(values, readonly=True, **options):
+            return values
+
+
+async def members(address):
+    """The job's clients by name, as the lead sees them."""
+    try:
+        description = await ask_once(parse(address)[0], Describe(), 10 * MOMENT)
+    except aps.errors.ProtocolError:  # nobody has come yet
+        return {}
+    return {member.name: member for member in description.members}
+
+
+async def until_waiting(address, name):
+    """Wait until the lead says that `name` is waiting, and return what for."""
+
+    async def waiting():
+        return getattr((await members(address)).get(name), "waiting", None)
+
+    return await eventually(waiting)
+
+
+async def eventually(condition, moments=30):
+    deadline = time.monotonic() + moments * MOMENT
+    while True:
+        result = condition()
+        if result := (await result if inspect.isawaitable(result) else result):
+            return result
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.005)
+
+
+def zeros(size, dtype=np.float32):
+    return np.zeros(size, dtype)
+
+
+def ones(size, dtype=np.float32):
+    return np.ones(size, dtype)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]

@@ -1,0 +1,118 @@
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import typer
+
+from aps import bench
+from aps.cli.server_options import parse_bytes
+from aps.processes import python
+from tests.support.children import gone
+from tests.support.jobs import MOMENT, eventually, free_port
+
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def command(*arguments, **options):
+    return subprocess.run(python("aps", *arguments), timeout=120 * MOMENT, **PIPES, **options)
+
+
+def last_json(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def test_serve_bench_and_stop(family):
+    servers = [family.spawn(python("aps", "serve"), **PIPES) for _ in range(2)]
+    lines = [server.stdout.readline() for server in servers]
+    address = ", ".join(re.fullmatch(r"serving on (127.0.0.1:\d+)\n", line)[1] for line in lines)
+    flags = "--size=100000", "--workers=2", "--seconds=0.2", "--optimizer=adam"
+    result = last_json(command("bench", f"--address={address}", *flags))
+    assert result.pop("steps_per_s") > 0 < result.pop("median_ms")
+    assert result == {
+        "peer": "aps", "transport": "tcp", "size": 100_000, "servers": 2, "workers": 2,
+        "optimizer": "adam", "verified": True,
+    }  # fmt: skip
+    assert command("stop", *address.split()).returncode == 0
+    assert [server.communicate() for server in servers] == [("", "")] * 2
+    assert [server.returncode for server in servers] == [0, 0]
+
+
+def test_the_benchmarks_check_notices_one_lost_update():
+    param = np.resize(-0.01 * (1 + 1.9) * bench.PERIOD, 1000)
+    assert bench.agrees(param, 2, "sgd")
+    param[600] = -0.01 * bench.PERIOD[600 % bench.PERIOD.size]
+    assert not bench.agrees(param, 2, "sgd")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("serve --port {taken}", "can't listen on 127.0.0.1:{taken}.*in use"),
+        ("run --servers 2 --port {before} -- true", "can't listen on 127.0.0.1:{taken}"),
+        ("serve --device cuda:0", "cuda:0.*--device cpu"),
+        ("serve --device tpu", "no device 'tpu'"),
+        ("serve --plugin json", "defines no rule"),
+        ("run -- no-such-program", "can't run 'no-such-program'"),
+        ("stop 127.0.0.1:{free} --timeout 0.1", "can't reach server 127.0.0.1:{free}"),
+        ("bench --address localhost", "port"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, complaint):
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        taken = sock.getsockname()[1]
+        ports = {"taken": taken, "before": taken - 1, "free": free_port()}
+        no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        result = command(*arguments.format(**ports).split(), env=no_gpu)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(f"aps: .*{complaint.format(**ports)}.*\n", result.stderr)
+
+
+def test_run_gives_each_worker_its_place(tmp_path):
+    script = tmp_path / "my $script.py"
+    script.write_text(
+        "import aps, numpy as np, os, sys\n"
+        "param = np.zeros(3)\n"
+        "with aps.blocking.Client(param, np.ones(3), optimizer=aps.Add()) as ps:\n"
+        "    workers = ps.num_workers\n"
+        "    ps.send_grad(); ps.barrier(); ps.recv_param(); ps.wait()\n"
+        "    os.write(1, f'{ps.rank} {workers} {param[0]} {sys.argv[1]}\\n'.encode())\n"
+    )
+    result = command("run", "--servers=2", "--workers=2", "--", sys.executable, script, "--port")
+    assert result.returncode == 0, result.stderr
+    assert sorted(result.stdout.splitlines()) == ["0 2 2.0 --port", "1 2 2.0 --port"]
+
+
+@pytest.mark.parametrize(("ending", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("worker", 7)])
+async def test_run_leaves_no_process_behind(family, ending, status):
+    worker = "trap 'exit 7' USR1; sleep 1000 & echo $$; wait"
+    launcher = family.spawn(python("aps", "run", "--workers=2", "sh", "-c", worker), **PIPES)
+    workers = [int(launcher.stdout.readline()) for _ in range(2)]
+    descendants = psutil.Process(launcher.pid).children(recursive=True)
+    assert len(descendants) == 5
+    if ending == "worker":
+        os.kill(workers[0], signal.SIGUSR1)
+    else:
+        launcher.send_signal(signal.Signals[ending])
+    assert launcher.wait() == status
+    await eventually(lambda: all(map(gone, descendants)))
+    assert "Traceback" not in launcher.stderr.read()
+
+
+def test_the_demo_learns():
+    assert last_json(command("demo", "--json"))["accuracy"] >= 0.95
+
+
+def test_sizes_as_people_write_them():
+    sizes = [parse_bytes(text) for text in ("512", "1.5k", "4 GiB", "4G", "4gb", " 2MB ")]
+    assert sizes == [512, 1536, 2**32, 2**32, 4 * 10**9, 2 * 10**6]
+    for text in "", "-1", "0", "lots", "4 GiBs":
+        with pytest.raises(typer.BadParameter):
+            parse_bytes(text)
