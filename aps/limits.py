@@ -6,7 +6,7 @@ from typing import Any
 
 from aps.errors import LimitError, UsageError
 
-BLOCK_BYTES = 256 * 1024
+BLOCK_BYTES = 512 * 1024
 GREETING_BYTES = 4 * 1024  # a message from someone who has not yet said hello
 MESSAGE_BYTES = 32 * 1024 * 1024
 NAME_LENGTH = 1024

@@ -12,10 +12,10 @@ from aps.store.cursor import Cursor
 from aps.store.store import Store
 from aps.transport.tcp import Handler, Stream
 
-CREDIT = 32  # blocks per table: 8 MiB, or 1 Gbit/s with 64 ms round trips
+CREDIT = 16  # blocks per table: 8 MiB, or 1 Gbit/s with 64 ms round trips
 ACK_EVERY = CREDIT // 4
 FETCHES = 4  # blocks that a device may be copying out for one connection
-BLOCKS_PER_TURN = 16
+BLOCKS_PER_TURN = 8
 
 
 class Pull:

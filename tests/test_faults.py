@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import http.server
-import os
 import random
 import signal
 import socket
@@ -302,7 +301,7 @@ async def test_10000_reconnects_leave_nothing_behind(family):
 async def test_a_tensor_over_4_gib(serve, tmp_path):
     job, size = await serve(), 2**32 + 3 * BLOCK
     param = np.memmap(tmp_path / "param", np.uint8, "w+", shape=size)  # spares memory
-    os.unlink(param.filename)
+    param.filename.unlink()
     marks = [0, 2**31 - 1, 2**31, 2**32 - 1, 2**32, size - 1]
     param[marks] = range(1, 7)
     ps = await job.join(param, param, optimizer=aps.Add())

@@ -12,7 +12,7 @@ from aps.kernels.source import Variant
 
 Array = Any  # in the device's memory
 Kernel = Callable[..., None]
-SPARE_SLOTS = 64  # kept for reuse; the rest are freed after a burst
+SPARE_SLOTS = 48  # kept for reuse; the rest are freed after a burst
 
 
 class Slot:

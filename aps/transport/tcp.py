@@ -6,7 +6,9 @@ where it belongs, on any loop, and it is always known which bytes have gone.
 """
 
 import asyncio
+import contextlib
 import socket
+import sys
 from collections.abc import Callable
 
 from aps import limits
@@ -42,8 +44,7 @@ class Handler:
 
 class Stream:
     def __init__(self, sock: socket.socket, handler: Handler, message_limit: int) -> None:
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _tune(sock)
         self.parser = frames.Parser(handler, message_limit)
         self.blocked = False  # the socket is full: write no more blocks until `on_turn`
         self.closed = False
@@ -152,6 +153,15 @@ class Stream:
             or sum(map(len, self._outgoing[:VECTORS])) > 2 * limits.MESSAGE_BYTES
         ):
             raise ProtocolError("it keeps asking, and never reads the answers")
+
+
+def _tune(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Within one host nothing is congested, and BBR's pacing would cost a large step a third.
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and sock.getsockname()[0] == sock.getpeername()[0]:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class Listener:
