@@ -36,7 +36,6 @@ class Plan(msgspec.Struct):
     optimizer: str
     seconds: float
     check_finite: bool = False
-    queued: bool = False  # send_grad, recv_param and wait, in place of step
 
 
 class Timing(msgspec.Struct):
@@ -97,13 +96,7 @@ async def _work(plan: Plan) -> Timing:
         check_finite=plan.check_finite,
         transport="tcp",
     )
-
-    def queued() -> Awaitable[None]:
-        client.send_grad()
-        client.recv_param()
-        return client.wait()
-
-    step = queued if plan.queued else client.step
+    step = client.step
     async with client:
         warm_up = await _time(step, WARM_UP_SECONDS) + await _time(step, 0) + await _time(step, 0)
         await client.barrier()

@@ -71,7 +71,7 @@ class Client:
         return self._call(self._client.ping)
 
     def step(self) -> None:
-        source, target = self._client._source(GRAD), self._client._target()
+        source, target = self._client._ends()
         self._call(lambda: self._client._step(source, target))
 
     def reset(self, param: Any, grad: Any = None) -> None:

@@ -112,7 +112,7 @@ class Client:
 
     async def step(self) -> None:
         """`send_grad`, `recv_param` and `wait`."""
-        await self._step(self._source(GRAD), self._target())
+        await self._step(*self._ends())
 
     def reset(self, param: Any, grad: Any = None) -> None:
         """Use other arrays of the same layout from now on. Queued work keeps the old ones."""
@@ -163,6 +163,10 @@ class Client:
         self._member.running()
         self._param = self._param.marked()
         return self._param
+
+    def _ends(self) -> tuple[Buffer, Buffer]:
+        source, self._param = self._source(GRAD), self._param.marked()
+        return source, self._param
 
     def _write(self, kind: int, source: Buffer) -> Operation:
         return self._live().write(kind, source, check_finite=self._check_finite)

@@ -39,8 +39,9 @@ class Membership:
 
     def live(self) -> Session:
         """The session, or if that has ended a new one, which takes work while it opens."""
-        session = self.running()
+        session = self.session
         if session.over:
+            self.running()
             session = self._session = Session(self.options, session.queue, session)
             session.background(session.open())
         return session

@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 
 import typer
-from rig import PORT, isolate, side_by_side
+from rig import PORT, Stand, isolate, side_by_side
 
 import aps
 from aps.bench import Plan, measure
 from aps.processes import Family, start_servers
 
 SIZES = 256, 262_144, 25_000_000
-SECONDS = 3
+SECONDS = 2
 
 app = typer.Typer(add_completion=False)
 
 
-def run(address, size, workers=1, optimizer="sgd", **options):
-    result = measure(Plan(address, "bench", size, workers, optimizer, SECONDS, **options))
+def run(address, size, workers=1, optimizer="sgd"):
+    result = measure(Plan(address, "bench", size, workers, optimizer, SECONDS))
     assert result["verified"]
     return result
 
@@ -44,7 +44,7 @@ def link(size: int = 5_000_000):
 
 
 @app.command()
-def peers(commands: list[str], size: list[int] = SIZES):
+def peers(commands: list[str], size: list[int] = SIZES, rounds: int = 5):
     """aps beside other systems: commands that take the flags of `aps bench` and print its line."""
     isolate()
 
@@ -59,24 +59,31 @@ def peers(commands: list[str], size: list[int] = SIZES):
         for each in size:
             contenders = {"aps": partial(fresh, "steps_per_s", each, count, workers=count)}
             contenders |= {c[-27:]: partial(theirs, c, each, count) for c in commands}
-            side_by_side(f"{each:,} elements, {count} x {count}", contenders, "steps/s")
+            side_by_side(f"{each:,} elements, {count} x {count}", contenders, "steps/s", rounds)
 
 
 @app.command()
 def calls():
     """The cost of making the three calls in place of `step`, and of `check_finite`."""
     for size in SIZES:
-        step = partial(fresh, "median_ms", size)
-        contenders = {"step": step, "three calls": partial(step, queued=True)}
-        contenders["check_finite"] = partial(step, check_finite=True)
-        side_by_side(f"{size:,} elements", contenders, "ms", rounds=5)
+        with Stand() as stand:
+            ps, checking = stand.client(size), stand.client(size, check_finite=True)
+
+            def queued(ps=ps):
+                ps.send_grad()
+                ps.recv_param()
+                return ps.wait()
+
+            steps = {"step": ps.step, "three calls": queued, "check_finite": checking.step}
+            stand.compare(f"{size:,} elements", steps)
 
 
 @app.command()
 def scale():
     """Ten times the elements."""
-    sizes = {f"{size:,}": partial(fresh, "median_ms", size) for size in (25_000_000, 250_000_000)}
-    side_by_side("elements", sizes, "ms")
+    with Stand() as stand:
+        steps = {f"{size:,}": stand.client(size).step for size in (25_000_000, 250_000_000)}
+        stand.compare("elements", steps, seconds=1, rounds=10)
 
 
 @app.command()

@@ -1,26 +1,76 @@
 """What the benchmarks share: runs taken side by side, and a link of a given speed."""
 
+import asyncio
+import contextlib
 import os
+import secrets
 import statistics
 import subprocess
 import sys
+import time
+from functools import partial
+
+import numpy as np
+import uvloop
+
+import aps
+from aps.bench import PERIOD, RULES
 
 PORT = 7000  # of the server behind a shaped link
 
 
 def side_by_side(title, contenders, unit, rounds=3):
-    """Run each of `{name: measure}` in turn, `rounds` times over. Print and return the medians."""
+    """Run each of `{name: measure}` in turn, `rounds` times over.
+
+    Prints each one's median and range, and the median of its ratios to the first in each round.
+    """
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
             samples[name].append(measure())
-    medians = {name: statistics.median(values) for name, values in samples.items()}
+    first = next(iter(samples.values()))
     print(title)
     for name, values in samples.items():
-        ratio = medians[name] / next(iter(medians.values()))
+        median, ratio = statistics.median(values), statistics.median(np.divide(values, first))
         spread = f"{min(values):.4g} to {max(values):.4g}"
-        print(f"  {name:<28}{medians[name]:>10.4g} {unit}  ({spread})  {ratio:.3f} x", flush=True)
-    return medians
+        print(f"  {name:<28}{median:>10.4g} {unit}  ({spread})  {ratio:.3f} x", flush=True)
+
+
+class Stand(contextlib.ExitStack):
+    """Servers, and clients in this process. Short turns cancel the noise of a shared machine."""
+
+    def __init__(self, address=None):
+        super().__init__()
+        self.address = address or self.enter_context(aps.LocalCluster()).address
+        self.run = self.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop)).run
+
+    def start(self, client):
+        self.run(client.start())
+        self.callback(lambda: self.run(client.stop()))
+        return client
+
+    def client(self, size, check_finite=False):
+        arrays = np.zeros(size, np.float32), np.resize(PERIOD, size)
+        options = {
+            "address": self.address,
+            "table": secrets.token_hex(4),
+            "optimizer": RULES["sgd"],
+        }
+        return self.start(aps.Client(*arrays, check_finite=check_finite, **options))
+
+    def compare(self, title, steps, seconds=0.2, rounds=40):
+        def turn(step):
+            return self.run(mean_ms(step, seconds))
+
+        side_by_side(title, {name: partial(turn, s) for name, s in steps.items()}, "ms", rounds)
+
+
+async def mean_ms(step, seconds):
+    began, count = time.perf_counter(), 0
+    while not count or time.perf_counter() - began < seconds:
+        await step()
+        count += 1
+    return 1e3 * (time.perf_counter() - began) / count
 
 
 def isolate(rate=None):

@@ -137,6 +137,8 @@ class Stream:
                 self._handler.on_turn()
                 self.flush()
                 self._limit_backlog()
+                if count < SMALL:  # probably the last: let whoever it woke go first
+                    break
         except BlockingIOError:
             return
         except (OSError, ApsError) as error:
