@@ -80,6 +80,11 @@ class Link(Lasting):
             stream.write(pack(OPEN, 0, table, 0, 0, 0, 0))
         self.on_turn()
 
+    def _beat(self, stream: Stream) -> None:
+        if not stream.blocked:
+            stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
+            stream.flush()
+
     def _route(self, table: int) -> Route:
         if table not in self._routes:
             raise ProtocolError(f"table number {table} was not opened")

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine
@@ -43,3 +44,21 @@ async def ticks(period: float) -> AsyncIterator[float]:
         before = time.monotonic()
         await asyncio.sleep(period)
         yield min(time.monotonic() - before, 2 * period)
+
+
+@contextlib.asynccontextmanager
+async def patience(seconds: float) -> AsyncIterator[None]:
+    """`asyncio.timeout`, in the time of `ticks`."""
+
+    async def expire(left: float) -> None:
+        async for passed in ticks(0.05):
+            if (left := left - passed) <= 0:
+                return timeout.reschedule(0)
+        return None
+
+    async with asyncio.timeout(None) as timeout:
+        clock = asyncio.create_task(expire(seconds))
+        try:
+            yield
+        finally:
+            clock.cancel()

@@ -73,6 +73,8 @@ class Membership:
         try:
             try:
                 await session.queue.wait()
+            except EvictedError:
+                raise
             except UnavailableError as error:  # there is nobody left to finish it with
                 log.warning("stopping with work unfinished: %s", error)
             finally:

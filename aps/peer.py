@@ -53,6 +53,8 @@ class Peer(Handler):
             if block >= len(cursor.shard.blocks) or not self._store.ready(table):
                 raise ProtocolError(f"table {cursor.shard.name!r} has no block {block} to pull")
             self._pulls[table] = Pull(cursor, sequence, block)
+        elif kind == PING:
+            self.ping()
         elif kind == OPEN:
             self._cursors[table] = self._store.cursor(self._session, table)
             self._acknowledge(self._cursors[table], CREDIT)
@@ -95,7 +97,9 @@ class Peer(Handler):
         self.stream.flush()
 
     def ping(self) -> None:
-        if not self.stream.blocked:
+        """Show the client that its bytes are arriving, if they are."""
+        if self.stream.heard and not self.stream.blocked:
+            self.stream.heard = False
             self.stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
             self.stream.flush()
 

@@ -139,8 +139,9 @@ class Server:
             stream.hand_to(self._peers[session])
 
     def _hear(self, caller: Caller, hello: m.Hello, number: int, body: m.Message) -> None:
-        if isinstance(body, m.Following) and self.desk.events:
-            self.desk.events.hear(caller.stream, body)
+        if isinstance(body, m.Following):
+            if self.desk.events:  # or that shard was bound first, and will report again
+                self.desk.events.hear(caller.stream, body)
         elif hello.role != "control":
             raise ProtocolError(f"a {type(body).__name__} message has no place here")
         elif isinstance(body, m.Heartbeat):

@@ -124,6 +124,6 @@ class Session:
     def _rejoin(self) -> m.Join:
         """How the session after this one joins: in the same rank, and ending this one first."""
         join = self._join
-        workers = 1 if self.barriers else join.workers
+        workers = 1 if self.barriers else max(min(join.workers, self.monitor.workers), 1)
         replaces = self.id if self.monitor.joined else join.replaces
         return m.Join(join.name, join.group, join.readonly, workers, self.rank, replaces)

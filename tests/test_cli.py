@@ -60,6 +60,7 @@ def test_the_benchmarks_check_notices_one_lost_update():
         ("serve --device cuda:0", "cuda:0.*--device cpu"),
         ("serve --device tpu", "no device 'tpu'"),
         ("serve --plugin json", "defines no rule"),
+        ("run --plugin nope -- true", "can't load plugin 'nope'"),
         ("run -- no-such-program", "can't run 'no-such-program'"),
         ("stop 127.0.0.1:{free} --timeout 0.1", "can't reach server 127.0.0.1:{free}"),
         ("bench --address localhost", "port"),

@@ -35,6 +35,20 @@ async def test_a_device_that_falls_behind_holds_writers_back_in_bounded_memory(s
     assert len(fake_gpu.pinned) <= RING + 4 * len(workers)
 
 
+async def test_readers_never_hold_writers_back(serve, fake_gpu):
+    job, size = await serve(device="cuda:0"), 8 * BLOCK
+    await job.join(zeros(size))
+    readers = [await job.join(zeros(size), readonly=True) for _ in range(10)]
+    fake_gpu.running.clear()
+    try:
+        pulls = [reader.recv_param() for reader in readers]
+        await eventually(lambda: len(fake_gpu.pinned) >= 40)
+        assert not job.servers[0].store.backend.busy
+    finally:
+        fake_gpu.running.set()
+    await asyncio.gather(*pulls)
+
+
 async def test_a_device_fault_stops_the_server_with_its_cause(serve, fake_gpu):
     job = await serve(device="cuda:0")
     ps = await job.join(zeros(4), ones(4), optimizer=aps.Add())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import http.server
 import random
 import signal
@@ -90,8 +91,11 @@ async def test_the_others_wait_for_the_initialiser_or_replace_it(serve, proxy, d
     job, size = await serve(2), 16 * BLOCK
     links = [await proxy(address) for address in job.addresses]
     links[1].stall("up", after=4 * 2 * BLOCK)
+    timeout = (4 if dies else 30) * MOMENT
     address, param, seen = [link.address for link in links], 2 * ones(size), zeros(size)
-    first = asyncio.create_task(job.join(ones(size), address=address, name="first", timeout=MOMENT))
+    first = asyncio.create_task(
+        job.join(ones(size), address=address, name="first", timeout=timeout)
+    )
     await links[1].stalled.wait()
     others = asyncio.gather(job.join(param, name="second"), job.join(seen, readonly=True))
     assert await until_waiting(job.address, "second") == "for first to initialise table 'params'"
@@ -102,6 +106,44 @@ async def test_the_others_wait_for_the_initialiser_or_replace_it(serve, proxy, d
         await first
     await others
     assert set(param) == set(seen) == {2 if dies else 1}
+
+
+async def test_an_upload_that_stalls_is_moved_to_a_new_connection(serve, proxy):
+    job, size = await serve(), 8 * BLOCK
+    link, param = await proxy(job.address), {"a": zeros(size), "absent": ones(5)}
+    options = {"optimizer": aps.SGD(lr=1, weight_decay=1), "timeout": 2 * MOMENT}
+    ps = await job.join(param, {"a": ones(size)}, address=link.address, **options)
+    link.stall("up", after=0)
+    await ps.step()
+    assert link.stalled.is_set()
+    assert (set(param["a"]), set(param["absent"])) == ({-1}, {1})
+
+
+async def test_nothing_follows_a_frame_that_the_system_failed_to_send(serve):
+    job, param = await serve(), zeros(4 * BLOCK)
+    ps = await job.join(param, ones(4 * BLOCK), optimizer=aps.Add())
+    stream = ps._member.session.links[0].stream
+
+    class Failing(socket.socket):
+        def sendmsg(self, buffers):
+            self.sendmsg = super().sendmsg
+            self.send(b"".join(buffers)[:1000])
+            raise OSError(errno.ENOBUFS, "no buffer space")
+
+    stream._sock = Failing(fileno=stream._sock.detach())
+    stream._sock.setblocking(False)
+    await ps.step()
+    assert (param == 1).all()
+
+
+async def test_time_spent_computing_is_not_charged_to_a_reconnect(serve):
+    job, param = await serve(), zeros(4)
+    ps = await job.join(param, ones(4), optimizer=aps.Add(), timeout=MOMENT)
+    ps._member.session.links[0].stream.fail(ConnectionResetError())
+    await ps.ping()
+    time.sleep(1.5 * MOMENT)
+    await ps.step()
+    assert (param == 1).all()
 
 
 async def test_nothing_listens():

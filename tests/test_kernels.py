@@ -60,6 +60,15 @@ def test_a_rule_must_return_all_its_state():
         formula_source(Variant.of(forgetful(), FLOAT32))
 
 
+def test_a_rule_cannot_look_at_the_whole_tensor():
+    @aps.rule()
+    def centred(p, g):
+        return p - (g - np.mean(g))
+
+    with pytest.raises(aps.UsageError, match=r"calls np\.mean"):
+        formula_source(Variant.of(centred(), FLOAT32))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_halves_convert_exactly_as_numpy_converts_them(dtype):
     codec = Codec(np.dtype(dtype).name)

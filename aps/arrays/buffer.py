@@ -61,9 +61,10 @@ class Buffer:
     def require_finite(self) -> None:
         for name, tensor in zip(self.layout.names, self.tensors, strict=True):
             if tensor and not tensor.finite():
+                fix = "skip this step" if self.role == "grad" else "check where they come from"
                 raise NonFiniteError(
                     f"tensor {name!r} of {self.role} for table {self.table!r} holds NaN or "
-                    "infinity, so nothing was sent; skip this step, or lower the learning rate"
+                    f"infinity, so nothing was sent; {fix}, or lower the learning rate"
                 )
 
     def read(self, pieces: Sequence[Piece]) -> list[memoryview]:
@@ -85,12 +86,14 @@ class Buffer:
                 tensor.landed(start, stop, view)
 
     def _adopt(self, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
-        tensors = {}
+        tensors, owners = {}, dict[int, str]()
         for name, array in arrays.items():
             if array is None and self.role == "grad":
                 continue
             what = f"{self.role}[{name!r}]" if self._items else self.role
             tensors[name] = adopt(array, what, self.sides)
+            if self.role == "param" and (twin := owners.setdefault(id(array), name)) != name:
+                raise UsageError(f"{what} is also under {twin!r}; give tied weights one name")
             if self.role == "param" and not tensors[name].writable:
                 raise UsageError(f"{what} is read-only, and pulls write into it; pass a copy")
         return tensors

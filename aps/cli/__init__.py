@@ -1,7 +1,9 @@
 """The `aps` command. Each subcommand has a file, and imports what is slow only when it runs."""
 
+import importlib.metadata
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -17,6 +19,7 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_options)
     app.command()(demo.demo)
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
     app.command()(serve.serve)
@@ -29,3 +32,19 @@ def main() -> None:
         app(prog_name="aps")
     except ApsError as error:
         sys.exit(f"aps: {error}")
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is on its way out already
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"aps {importlib.metadata.version('async-parameter-server')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", is_eager=True, callback=_print_version)
+    ] = False,
+) -> None:
+    pass

@@ -21,7 +21,7 @@ from aps.kernels.cuda_source import KERNEL_NAME, transpile
 from aps.kernels.source import Variant
 from aps.limits import BLOCK_BYTES
 
-RING = 32  # blocks on the device at once; past this, writes are held back
+RING = 32  # written blocks on the device at once; past this, writes are held back
 THREADS = 256
 
 
@@ -100,22 +100,27 @@ class CudaBackend(Backend):
         return slot.twin.view(dtype)[:count]
 
     def _release_after(
-        self, stream: Any, slot: _PinnedSlot, first: Callable[[], None] = lambda: None
+        self, stream: Any, slot: _PinnedSlot, deliver: Callable[[], None] | None = None
     ) -> None:
-        """Once `stream` has done its work so far, call `first` and take the slot back."""
+        """Once `stream` has done its work so far, `deliver` any pull and take the slot back.
+
+        Pulls never make the device busy: each connection has only a few, and they would starve
+        the writers.
+        """
 
         def finish(waited: "asyncio.Future[None]") -> None:
             if error := waited.exception():
                 self._on_failure(UnavailableError(f"{self.name} failed: {error}"))
                 return
-            first()
+            if deliver:
+                deliver()
             self.give(slot)
-            self._in_flight -= 1
+            self._in_flight -= not deliver
             if self.busy and self._in_flight <= RING // 2:
                 self.busy = False
                 self.on_ready()
 
-        self._in_flight += 1
+        self._in_flight += not deliver
         self.busy |= self._in_flight >= RING
         event = stream.record(slot.finished)
         loop = asyncio.get_running_loop()

@@ -6,6 +6,7 @@ expression of hyperparameters alone is worked out in float64, and then rounded o
 """
 
 import ast
+import builtins
 import inspect
 import textwrap
 from collections.abc import Callable
@@ -65,7 +66,10 @@ def formula_source(variant: Variant) -> str:
             varying.add(node.id)
         elif isinstance(node, ast.Return):
             _check_return(variant, node)
-    statements = "\n".join(ast.unparse(_Round(varying).visit(statement)) for statement in body)
+    if not any(isinstance(node, ast.Return) for node in ast.walk(function)):
+        raise variant.failure("it returns nothing")
+    body = [_Round(varying).visit(_Calls(variant).visit(statement)) for statement in body]
+    statements = "\n".join(map(ast.unparse, body))
     return f"def _formula({', '.join(arguments)}):\n{textwrap.indent(statements, '    ')}\n"
 
 
@@ -77,6 +81,30 @@ def _check_return(variant: Variant, node: ast.Return) -> None:
             f"rule {variant.formula.__qualname__} has `{ast.unparse(node)}`, but must return "
             + ", ".join(["the new value", *(f"the new {name}" for name in variant.state)])
         )
+
+
+class _Calls(ast.NodeTransformer):
+    """Spells out clip and where, and refuses calls such as np.mean, which need the whole tensor."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant = variant
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        name = ast.unparse(node.func)
+        root, *path = name.split(".")
+        called: Any = (vars(builtins) | self._variant.names()).get(root)
+        for attribute in path:
+            called = getattr(called, attribute, None)
+        if called is np.where and len(node.args) == 3:
+            return ast.IfExp(*node.args)
+        if called is np.clip and len(node.args) == 3:
+            x, low, high = node.args
+            return ast.Call(ast.Name("min"), [ast.Call(ast.Name("max"), [x, low], []), high], [])
+        elementwise = isinstance(called, np.ufunc) or getattr(called, "__module__", "") == "math"
+        if not (elementwise or called in (min, max, abs)):
+            raise self._variant.failure(f"it calls {name}, and a rule sees one element at a time")
+        return node
 
 
 class _Round(ast.NodeTransformer):

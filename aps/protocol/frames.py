@@ -25,7 +25,7 @@ SKIP: Final = 5  # moves the cursor past a block, and contributes nothing
 PULL: Final = 6  # sequence: the write to follow. block: the first that is wanted
 ACK: Final = 7  # (sequence, block): the cursor. credit: in blocks past it. value: staleness
 DATA: Final = 8  # a pulled block. value: its version
-PING: Final = 9  # shows that an idle data connection still works
+PING: Final = 9  # shows that a data connection works both ways
 
 STAGE_BYTES = 16 * 1024
 

@@ -1,14 +1,15 @@
 """Opening a connection to a server: connect, say hello, and try again until a deadline."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import socket
-import time
 
 from aps import limits
 from aps.address import Address
 from aps.errors import ApsError, UnavailableError
+from aps.loops import patience
 from aps.protocol.frames import PING, Header
 from aps.protocol.job import restarted
 from aps.protocol.messages import Hello, Message, Refusal, Welcome
@@ -22,18 +23,18 @@ async def dial(
     address: Address, hello: Hello, handler: Handler, timeout: float, instance: int | None = None
 ) -> tuple[Stream, Welcome]:
     """Return a stream that reports to `handler`. With `instance`, only that process will do."""
-    deadline, reason = time.monotonic() + timeout, "no answer"
-    for attempt in itertools.count():
-        if (left := deadline - time.monotonic()) <= 0:
-            break
-        try:
-            async with asyncio.timeout(min(left, ATTEMPT_SECONDS)):
-                return await _greet(address, hello, handler, instance)
-        except ApsError:  # an answer, and trying again would get the same
-            raise
-        except OSError as error:
-            reason = _explain(error) or reason
-        await asyncio.sleep(min(0.002 * 2 ** min(attempt, 10), LONGEST_PAUSE, left))
+    reason = "no answer"
+    with contextlib.suppress(TimeoutError):
+        async with patience(timeout):
+            for attempt in itertools.count() if timeout > 0 else ():
+                try:
+                    async with patience(ATTEMPT_SECONDS):
+                        return await _greet(address, hello, handler, instance)
+                except ApsError:  # an answer, and trying again would get the same
+                    raise
+                except OSError as error:
+                    reason = _explain(error) or reason
+                await asyncio.sleep(min(0.002 * 2 ** min(attempt, 10), LONGEST_PAUSE))
     raise UnavailableError(
         f"can't reach server {address} ({reason}); check that `aps serve` is running there"
     )

@@ -49,6 +49,7 @@ class Stream:
         self.blocked = False  # the socket is full: write no more blocks until `on_turn`
         self.closed = False
         self.heard = False  # set by every read, for the owner to clear
+        self._due = False  # the loop has a read scheduled
         self._sock, self._handler = sock, handler
         self._outgoing = [memoryview(frames.PREAMBLE)]
         self._loop = asyncio.get_running_loop()
@@ -110,9 +111,12 @@ class Stream:
         except BlockingIOError:
             return False
         except OSError:
-            # The reader will meet the same error, after whatever the peer said last.
+            # Part of a frame may have gone, so nothing may follow it. The reader will meet the
+            # end of the connection, after whatever the peer said last.
             outgoing.clear()
-            self._loop.call_soon(self._read)
+            with contextlib.suppress(OSError):
+                self._sock.shutdown(socket.SHUT_RDWR)
+            self._read_soon()
         return True
 
     def _writable(self) -> None:
@@ -147,7 +151,16 @@ class Stream:
             self.fail(error)
             raise
         else:
-            self._loop.call_soon(self._read)
+            self._read_soon()
+
+    def _read_soon(self) -> None:
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._read_again)
+
+    def _read_again(self) -> None:
+        self._due = False
+        self._read()
 
     def _limit_backlog(self) -> None:
         if self.blocked and (

@@ -17,7 +17,7 @@ def lion(p, g, m, lr, beta1, beta2):
 def cautious(p, g, staleness, lr, step):
     """Clips, and trusts stale gradients less."""
     if abs(g) > CLIP:
-        g = CLIP * np.sign(g)
+        g = np.where(g > 0, CLIP, np.clip(g, -CLIP, 0))
     return p - lr * g / (1 + staleness) / step
 
 
