@@ -87,7 +87,7 @@ def test_bad_options(options, complaint):
 
 
 def test_too_many_tensors():
-    tensors = dict.fromkeys(map(str, range(limits.TENSORS + 1)), zeros(1))
+    tensors = {str(i): zeros(1) for i in range(limits.TENSORS + 1)}
     with pytest.raises(aps.LimitError, match="100,001 tensors"):
         aps.Client(tensors, address="127.0.0.1:1")
 

@@ -21,7 +21,8 @@ def test_a_program_of_the_readme(tmp_path, program, command):
     output = subprocess.check_output(
         command or "python train.py", shell=True, cwd=tmp_path, env=env, text=True
     )
-    assert set(output.splitlines()) == {program.rpartition("# ")[2].strip()}
+    promised = program.rpartition("# ")[2].strip()
+    assert set(output.replace(promised, "kept ").split()) == {"kept"}  # workers' lines may mingle
 
 
 @pytest.mark.parametrize(
