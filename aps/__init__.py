@@ -1,9 +1,10 @@
-"""An asyncio parameter server. The names in docs/api.md are public, and all else is private."""
+"""An asyncio parameter server. The names in the manual are public, and all else is private."""
 
-from aps import blocking, schedules, shards
+from aps import blocking, kvstore, schedules, shards
+from aps.algorithms import EASGD, Averaging, Downpour, Stepper
 from aps.client import Client
 from aps.cluster import LocalCluster
-from aps.consistency import Async
+from aps.consistency import Async, Bounded, Sync
 from aps.errors import (
     ApsError,
     LimitError,
@@ -12,11 +13,15 @@ from aps.errors import (
     UnavailableError,
     UsageError,
 )
+from aps.keys.store import KVStore
 from aps.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Add, Assign, RMSprop
+from aps.plan import AdjustLR, Plan, Train, Validate
 from aps.rules import rule
 
 __all__ = [
-    "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Add", "ApsError", "Assign", "Async",
-    "Client", "LimitError", "LocalCluster", "MismatchError", "NonFiniteError", "RMSprop",
-    "UnavailableError", "UsageError", "blocking", "rule", "schedules", "shards",
+    "EASGD", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Add", "AdjustLR", "ApsError",
+    "Assign", "Async", "Averaging", "Bounded", "Client", "Downpour", "KVStore", "LimitError",
+    "LocalCluster", "MismatchError", "NonFiniteError", "Plan", "RMSprop", "Stepper", "Sync",
+    "Train", "UnavailableError", "UsageError", "Validate", "blocking", "kvstore", "rule",
+    "schedules", "shards",
 ]  # fmt: skip

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from aps import limits
 
 T = TypeVar("T")
+Place = tuple[int, int, "Job"]  # in a heap: minus the priority, then a ticket
 
 
 class Signal:
@@ -24,7 +25,7 @@ class Signal:
 
     def __init__(self, queue: "CoQueue") -> None:
         self._queue = queue
-        self._parked: list[Job] = []
+        self._parked: list[Place] = []
 
     def __await__(self) -> Generator["Signal", None, None]:
         yield self
@@ -32,7 +33,12 @@ class Signal:
     def fire(self) -> None:
         """Make the parked coroutines ready. They go on when the queue next runs."""
         while self._parked:
-            self._queue._ready(self._parked.pop(0))
+            self._queue._ready(heapq.heappop(self._parked)[2])
+
+    def fire_one(self) -> None:
+        """The same for only the most urgent."""
+        if self._parked:
+            self._queue._ready(heapq.heappop(self._parked)[2])
 
 
 @types.coroutine
@@ -44,12 +50,13 @@ def turn() -> Generator[None, None, None]:
 class Operation:
     """One call's coroutines. Awaiting it waits for them all, and raises the first failure."""
 
-    __slots__ = ("_left", "_seen", "_waiters", "error", "on_cancel", "priority")
+    __slots__ = ("_left", "_seen", "_waiters", "error", "on_cancel", "priority", "result")
 
     def __init__(self, priority: int = 0) -> None:
         self.priority = priority
         self.error: Exception | None = None
-        self.on_cancel: Callable[[], None] | None = None  # called if an awaiter is cancelled
+        self.result: Any = None
+        self.on_cancel: list[Callable[[], None]] = []  # called if an awaiter is cancelled
         self._left = 0
         self._seen = False  # its failure has been raised
         self._waiters: list[asyncio.Future[None]] = []
@@ -58,10 +65,10 @@ class Operation:
         return not self._left
 
     def cancel(self) -> None:
-        if self._left and self.on_cancel:
-            self.on_cancel()
+        while self._left and self.on_cancel:
+            self.on_cancel.pop()()
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any, None, Any]:
         if self._left:
             try:
                 yield from _wait_in(self._waiters).__await__()
@@ -71,15 +78,18 @@ class Operation:
         if self.error:
             self._seen = True
             raise self.error
+        return self.result
 
 
 class Job:
     """A coroutine in the queue."""
 
-    __slots__ = ("blockers", "coroutine", "done", "followers", "operation")
+    __slots__ = ("blockers", "coroutine", "done", "followers", "operation", "priority")
 
-    def __init__(self, coroutine: Coroutine[Any, Any, None], operation: Operation) -> None:
-        self.coroutine, self.operation = coroutine, operation
+    def __init__(
+        self, coroutine: Coroutine[Any, Any, None], operation: Operation, priority: int
+    ) -> None:
+        self.coroutine, self.operation, self.priority = coroutine, operation, priority
         self.done = False
         self.blockers = 0
         self.followers: list[Job] = []
@@ -94,7 +104,7 @@ class CoQueue:
         self._on_idle, self._capacity = on_idle, capacity
         self._loop = asyncio.get_running_loop()
         self._jobs: set[Job] = set()
-        self._heap: list[tuple[int, int, Job]] = []
+        self._heap: list[Place] = []
         self._tickets = itertools.count()
         self._failed: list[Operation] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -112,10 +122,14 @@ class CoQueue:
         return Operation(priority)
 
     def put(
-        self, coroutine: Coroutine[Any, Any, None], operation: Operation, after: Iterable[Job] = ()
+        self,
+        coroutine: Coroutine[Any, Any, None],
+        operation: Operation,
+        after: Iterable[Job] = (),
+        priority: int | None = None,
     ) -> Job:
         """Queue `coroutine`, to start once the jobs in `after` have ended, well or badly."""
-        job = Job(coroutine, operation)
+        job = Job(coroutine, operation, operation.priority if priority is None else priority)
         operation._left += 1
         self._jobs.add(job)
         for earlier in after:
@@ -133,7 +147,7 @@ class CoQueue:
         """Resume coroutines until none is ready."""
         heap, self._due = self._heap, False
         while heap:
-            job = heapq.heappop(heap)[2]
+            job = (place := heapq.heappop(heap))[2]
             try:
                 signal = job.coroutine.send(None)
             except StopIteration:
@@ -144,7 +158,7 @@ class CoQueue:
                 if signal is None:
                     self._ready(job)
                 else:
-                    signal._parked.append(job)
+                    heapq.heappush(signal._parked, place)
         self._on_idle()
 
     async def wait(self) -> None:
@@ -175,7 +189,7 @@ class CoQueue:
 
     def _ready(self, job: Job) -> None:
         if not job.done:
-            heapq.heappush(self._heap, (-job.operation.priority, next(self._tickets), job))
+            heapq.heappush(self._heap, (-job.priority, next(self._tickets), job))
 
     def _finish(self, job: Job, error: Exception | None) -> None:
         job.done = True
@@ -192,6 +206,7 @@ class CoQueue:
             self._failed.append(operation)
         operation._left -= 1
         if not operation._left:
+            operation.on_cancel.clear()
             _wake(operation._waiters)
         if not self._jobs:
             _wake(self._waiters)

@@ -5,13 +5,15 @@ import logging
 import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from aps.control.lead import Lead
 from aps.errors import ApsError, LimitError, MismatchError, ProtocolError
 from aps.protocol import messages as m
-from aps.protocol.job import require_same
+from aps.protocol.job import evicted, require_same
 from aps.replica import EventLog, Follower
 from aps.store.store import Store
+from aps.store.table import Table
 
 log = logging.getLogger("aps")
 
@@ -43,6 +45,7 @@ class Desk:
         self._silence: dict[int, float] = {}  # by session
         self._compiler = ThreadPoolExecutor(1, "aps-compile")
         self._compiling: set[asyncio.Task[None]] = set()
+        store.on_cut = self._tell_lead_soon
 
     def request(self, session: int, number: int, body: m.Message) -> None:
         try:
@@ -69,9 +72,7 @@ class Desk:
             self._silence[session] += seconds
         if self.lead:
             self.lead.tick(seconds)
-            for session in self._suspects():
-                self._evict(session, self.instance)
-            self._settle()
+            self._hear(self._report())
 
     async def close(self) -> None:
         if self._follower:
@@ -85,12 +86,20 @@ class Desk:
             case m.Bind():
                 self._bind(body)
                 self._send(session, number, m.Done())
+            case m.Describe() if not self.job:
+                self._send(session, number, m.Description([], [], {}))
             case _ if not self.job:
                 raise ProtocolError("no worker has used this server yet")
             case m.Prepare():
                 self._prepare(session, number, body.table)
-            case m.Configure(trial=True):
+            case m.Configure(trial=True) | m.Default(trial=True) | m.Equip(trial=True):
                 self._prepare(session, number, body)
+            case m.Places():
+                self._send(session, number, m.Places(self._store.skip_rounds(session, body.rounds)))
+            case m.Watch() if session in self._store.sessions:
+                self._watch(session, number, body.version, self._store.table(body.table))
+            case m.Watch():
+                raise evicted()
             case m.Reach():
                 self._reaching[session, number] = body.event
             case _ if self.lead:
@@ -109,12 +118,12 @@ class Desk:
             if self._store.index:
                 self._follower = Follower(instances[0], self._report, self._follow)
             else:
-                self.lead = Lead(exit_when_done=self._exit_when_done)
-                self.events = EventLog(instances[1:], self._evict)
+                self.lead = Lead(len(instances), exit_when_done=self._exit_when_done)
+                self.events = EventLog(instances[1:], self._hear)
         if self._follower:
             self._follower.learn(bind.lead, bind.job[0].address)
 
-    def _prepare(self, session: int, number: int, change: m.Table | m.Configure) -> None:
+    def _prepare(self, session: int, number: int, change: m.Table | m.Change) -> None:
         needs = self._store.check(change)
 
         async def compile_and_answer() -> None:
@@ -129,22 +138,36 @@ class Desk:
         self._compiling.add(task)
         task.add_done_callback(self._compiling.discard)
 
+    def _watch(self, session: int, number: int, version: int, table: Table) -> None:
+        last = len(table.shard.blocks) - 1  # the last block is the last to change
+        if last < 0 or (table.shard.versions[last] > version and table.readable(session, last)):
+            self._send(session, number, m.Done())
+        else:
+            again = partial(self._watch, session, number, version)
+            table.watchers[session, "wait" if version < 0 else "follow"] = again
+
     def _refuse(self, session: int, number: int, error: Exception) -> None:
         self._send(session, number, m.Refusal.of(error))
 
-    def _suspects(self) -> list[int]:
-        return [session for session, quiet in self._silence.items() if quiet > self._evict_after]
-
-    def _evict(self, session: int, accuser: int) -> None:
-        if self.lead and (member := self.lead.members.get(session)):
-            server = next(server for server in self.job if server.instance == accuser)
-            reason = f"server {server.address} heard nothing from it for --evict-after seconds"
-            log.warning("evicted %r: %s", member.name, reason)
-            self.lead.end(session, reason)
-            self._settle()
-
     def _report(self) -> m.Following:
-        return m.Following(self.instance, self._applied, self._suspects())
+        suspects = [s for s, quiet in self._silence.items() if quiet > self._evict_after]
+        news = self._store.hold_ups(), self._store.cut_report()
+        return m.Following(self.instance, self._applied, suspects, *news)
+
+    def _tell_lead_soon(self) -> None:
+        tell = self._follower.report if self._follower else lambda: self._hear(self._report())
+        asyncio.get_running_loop().call_soon(tell)
+
+    def _hear(self, report: m.Following) -> None:
+        assert self.lead
+        for session in report.suspects:
+            if member := self.lead.members.get(session):
+                server = next(server for server in self.job if server.instance == report.instance)
+                reason = f"server {server.address} heard nothing from it for --evict-after seconds"
+                log.warning("evicted %r: %s", member.name, reason)
+                self.lead.end(session, reason)
+        self.lead.hear(report)
+        self._settle()
 
     def _follow(self, number: int, event: m.Event) -> None:
         if number == self._applied + 1:
@@ -174,7 +197,8 @@ class Desk:
             # Changes are checked first, so this one lost a race with another, or with the system.
             short = LimitError("the server is out of memory; add servers")
             self._failures[self._applied] = error if isinstance(error, ApsError) else short
-            self._failures.pop(self._applied - FAILURES_KEPT, None)
+            if len(self._failures) > FAILURES_KEPT:
+                del self._failures[min(self._failures)]
         if isinstance(event, m.Admitted):
             self._silence[event.session] = 0.0
         elif isinstance(event, m.Ended):

@@ -7,6 +7,7 @@ ApsError
 ├── LimitError        past one of the limits in docs/limits.md
 └── UnavailableError  a server or device can't be reached (a ConnectionError)
     ├── EvictedError  the job ended this client's session
+    ├── StoppedError  the job's servers were stopped
     └── ProtocolError the other end doesn't speak this version of the protocol
 """
 
@@ -37,6 +38,10 @@ class UnavailableError(ApsError, ConnectionError):
 
 class EvictedError(UnavailableError):
     """The job ended this client's session. The client's next call opens a new one."""
+
+
+class StoppedError(UnavailableError):
+    """The job's servers were stopped."""
 
 
 class ProtocolError(UnavailableError):

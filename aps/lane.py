@@ -1,29 +1,39 @@
 """One table's transfers to and from one shard: the coroutines that the queue runs.
 
-A lane has at most one write under way, and one pull, which follows that write block by block.
+A lane has at most one write under way, and one read, which follows that write block by block.
 The caller's buffer is the only copy of a write, and stays ours until the server's cursor has
 passed its end. So after a hold or a reconnect, the lane just goes back to the cursor.
 """
+
+from dataclasses import dataclass
 
 from aps.arrays.buffer import Buffer
 from aps.coq import CoQueue, Job, Operation, Signal, turn
 from aps.errors import ProtocolError
 from aps.layout import Layout
+from aps.limits import WINDOW
 from aps.link import Link
 from aps.protocol import frames
-from aps.protocol.frames import PULL, SKIP, pack
+from aps.protocol.frames import EXCHANGE, LIVE, SKIP, pack
 from aps.protocol.messages import Refused, Terms
 from aps.shards import Shard
 from aps.transport.tcp import SMALL, Stream
 
 
-class Pull:
-    """Where pulled blocks go. With no target, they are dropped."""
+@dataclass(slots=True)
+class Write:
+    kind: int
+    source: Buffer
+    owed: bool = False  # to a round: if it is refused, the others must be told to go on
+    weight: float | None = None
+    alphas: tuple[float, float] | None = None
+    refused: bool = False
 
-    __slots__ = ("target",)
 
-    def __init__(self, target: Buffer) -> None:
-        self.target: Buffer | None = target
+@dataclass(slots=True)
+class Read:
+    target: Buffer | None  # None once it is cancelled
+    source: int = LIVE
 
 
 class Lane:
@@ -33,7 +43,7 @@ class Lane:
         self.version = 0  # the least of the blocks', at the last pull
         self.staleness = 0
         self.tail: tuple[Job, ...] = ()  # what the next write must wait for
-        self._before_pull: tuple[Job, ...] = ()  # and the next pull
+        self._before_read: tuple[Job, ...] = ()  # and the next read
         self._queue = queue
         blocks = layout.blocks(shard)
         self._pieces = [layout.pieces(start, stop) for start, stop in blocks]
@@ -47,60 +57,74 @@ class Lane:
         self._acknowledged = Signal(queue)
         self._unseen = 0  # version - sequence at the last pull: updates that weren't ours
 
-        self._pull: Pull | None = None
+        self._reading: Read | None = None
+        self._ticket = 0  # tells its blocks from those of a read that was cancelled
         self._pulled = 0  # blocks
         self._oldest = 0  # their least version
-        self._stage: list[memoryview] = []
+        self._stage: list[memoryview] | None = None  # of the block that is arriving, if wanted
         self._arrived = Signal(queue)
 
-    def queue_write(
-        self, operation: Operation, kind: int, source: Buffer, gate: tuple[Job, ...]
-    ) -> None:
-        self._before_pull = gate or self.tail
-        write = self._write(operation, kind, source)
-        self.tail = (self._queue.put(write, operation, self._before_pull),)
+    def queue_write(self, operation: Operation, write: Write, gate: tuple[Job, ...]) -> None:
+        self._before_read = gate or self.tail
+        self.tail = (self._queue.put(self._write(write), operation, self._before_read),)
 
-    def queue_pull(self, operation: Operation, pull: Pull, gate: tuple[Job, ...]) -> None:
-        job = self._queue.put(self._read(pull), operation, self._before_pull + gate)
-        self.tail, self._before_pull = (*self.tail[:1], job), (job,)
+    def queue_read(self, operation: Operation, read: Read, gate: tuple[Job, ...]) -> None:
+        # However urgent it is, it must not start before the write that it follows has.
+        priority = operation.priority
+        if self.tail and not self.tail[0].done:
+            priority = min(priority, self.tail[0].priority)
+        work = self._read(read, operation.priority)
+        job = self._queue.put(work, operation, self._before_read + gate, priority)
+        self.tail, self._before_read = (*self.tail[:1], job), (job,)
 
-    def forget(self, pull: Pull) -> None:
-        """Stop a cancelled pull's block from landing any further."""
-        if self._pull is pull and self.link.arriving is self and self.link.stream:
-            self.link.stream.parser.discard()
+    def forget(self, read: Read) -> None:
+        """End a cancelled read, and stop its block from landing any further."""
+        if self._reading is read:
+            if self.link.arriving is self and self.link.stream:
+                self.link.stream.parser.discard()
+            self._reading = self._stage = None
+            self._arrived.fire()
 
     def saw(self, version: int) -> None:
         """Note that the caller has this version, which follows all our writes so far."""
         self.version, self._unseen = version, version - self._sequence
 
-    async def _write(self, operation: Operation, kind: int, source: Buffer) -> None:
-        if operation.error:  # its gate refused it
+    async def _write(self, write: Write) -> None:
+        if write.refused and not write.owed:
             return
         self._sequence = sequence = self._sequence + 1
         self._next, link = 0, self.link
+        # The server keeps only a window of replies, so an exchange waits for them to arrive.
+        answered = write.kind == EXCHANGE and not write.refused
+        if answered:
+            self._pulled = 0
         while self._cursor[0] <= sequence:
             block, stream = max(self._next, self._cursor[1]), link.stream
-            if block >= min(self._cursor[1] + self._credit, len(self._lengths)):
+            if block >= min(self._cursor[1] + self._credit, len(self._lengths)) or (
+                answered and block >= self._pulled + WINDOW
+            ):
                 await self._acknowledged
             elif not stream or stream.blocked:
                 await link.writable
+                link.offer_room()
             else:
-                self._send(stream, kind, source, block)
+                self._send(stream, write, block)
                 await (turn() if self._next < len(self._lengths) else self._acknowledged)
         if self._refused and self._refused.sequence == sequence:
             raise self._refused.refusal.error(link.address)
 
-    def _send(self, stream: Stream, kind: int, source: Buffer, block: int) -> None:
+    def _send(self, stream: Stream, write: Write, block: int) -> None:
         table, sequence, pieces = self.table, self._sequence, self._pieces[block]
-        if source.absent and not self._next:
-            stream.write(frames.message(Terms(table, sequence, source.absent)))
+        absent = frozenset[int]() if write.refused else write.source.absent
+        if not self._next and (absent or write.alphas or write.weight is not None):
+            stream.write(frames.message(Terms(table, sequence, absent, write.weight, write.alphas)))
         self._next = block + 1
-        if source.absent and all(piece.tensor in source.absent for piece in pieces):
+        if write.refused or (absent and all(piece.tensor in absent for piece in pieces)):
             stream.write(pack(SKIP, 0, table, sequence, block, 0, self._seen()))
             return
         length = self._lengths[block]
-        header = pack(kind, 0, table, sequence, block, length, self._seen())
-        stream.write(header, *source.read(pieces))
+        header = pack(write.kind, 0, table, sequence, block, length, self._seen())
+        stream.write(header, *write.source.read(pieces))
         if length >= SMALL:
             stream.flush()
 
@@ -108,22 +132,24 @@ class Lane:
         """The version that this write would meet if nobody else had written since our pull."""
         return max(self._unseen + self._sequence - 1, 0)
 
-    async def _read(self, pull: Pull) -> None:
-        if not pull.target:
+    async def _read(self, read: Read, priority: int) -> None:
+        if not read.target:
             return
-        self._pull, self._pulled = pull, 0
+        self._reading, self._pulled, self._ticket = read, 0, (self._ticket + 1) % 2**32
         asked, link = None, self.link
         while self._pulled < len(self._lengths):
+            if not read.target:
+                return
             if not link.stream or not self.table:
                 await self._acknowledged
                 continue
             if link.stream is not asked:
                 asked = link.stream
-                asked.write(pack(PULL, 0, self.table, self._sequence, self._pulled, 0, 0))
+                where = self.table, self._sequence, self._pulled
+                asked.write(frames.pull(*where, priority, self._ticket, read.source))
             await self._arrived
-        self._pull = None
-        if pull.target:
-            self.saw(self._oldest)
+        self._reading = None
+        self.saw(self._oldest)
 
     def on_ack(self, sequence: int, block: int, credit: int, staleness: int) -> None:
         if (sequence, block) != self._cursor:
@@ -142,20 +168,25 @@ class Lane:
         self._credit = self._next = 0
         self._arrived.fire()
 
-    def landing(self, block: int, length: int) -> list[memoryview]:
-        if not self._pull or block != self._pulled or self._lengths[block : block + 1] != [length]:
-            raise ProtocolError(f"block {block} of {length} bytes was not asked for")
-        if not (target := self._pull.target):
+    def landing(self, ticket: int, block: int, length: int) -> list[memoryview]:
+        if ticket != self._ticket or not self._reading or not (target := self._reading.target):
+            self._stage = None
             return frames.nowhere(length)
+        if block != self._pulled or self._lengths[block : block + 1] != [length]:
+            raise ProtocolError(f"block {block} of {length} bytes was not asked for")
         self._stage = target.landing(self._pieces[block])
         return self._stage.copy()
 
     def on_data(self, version: int) -> None:
-        if self._pull and (target := self._pull.target) and target.staged:
-            target.landed(self._pieces[self._pulled], self._stage)
+        if self._stage is None or not (read := self._reading) or not read.target:
+            return
+        if read.target.staged:
+            read.target.landed(self._pieces[self._pulled], self._stage)
         if not self._pulled or version < self._oldest:
             self._oldest = version
         self._pulled += 1
-        self.link.trouble = 0.0
+        self._stage, self.link.trouble = None, 0.0
+        if read.source == frames.REPLIES:
+            self._acknowledged.fire()
         if self._pulled == len(self._lengths):
             self._arrived.fire()

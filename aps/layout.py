@@ -12,7 +12,7 @@ import numpy as np
 
 from aps import limits
 from aps.errors import MismatchError, UsageError
-from aps.shards import Shard
+from aps.shards import Shard, split
 
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
@@ -63,14 +63,24 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         return self.offsets[-1]
 
     @cached_property
+    def element(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype)
+
+    @cached_property
     def itemsize(self) -> int:
         """Bytes per element on the wire."""
-        return numpy_dtype(self.dtype).itemsize
+        return self.element.itemsize
 
     @cached_property
     def master(self) -> np.dtype[Any]:
         """What servers keep and compute in. Half precision would round small updates away."""
         return numpy_dtype("float32" if self.dtype in HALVES else self.dtype)
+
+    def shards(self, servers: int, home: int | None = None) -> list[Shard]:
+        """Each server's part: an even one, or with a `home`, all on that server."""
+        if home is None:
+            return split(self.size, servers)
+        return [Shard(0, self.size if server == home else 0) for server in range(servers)]
 
     def blocks(self, shard: Shard) -> list[tuple[int, int]]:
         """The start and stop of each of a shard's blocks, counted from the table's start."""

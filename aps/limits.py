@@ -7,6 +7,7 @@ from typing import Any
 from aps.errors import LimitError, UsageError
 
 BLOCK_BYTES = 512 * 1024
+WINDOW = 16  # blocks in flight per table and connection: 8 MiB
 GREETING_BYTES = 4 * 1024  # a message from someone who has not yet said hello
 MESSAGE_BYTES = 32 * 1024 * 1024
 NAME_LENGTH = 1024
@@ -18,6 +19,8 @@ SERVERS = 1024
 CONNECTIONS = 8192  # per server; a client has two
 SESSIONS = 8192
 QUEUED = 262_144  # coroutines per client
+BATCHES = 2**40  # and epochs, in a plan
+WEIGHT = 1e15  # of an average
 METRICS = 256  # names per client
 
 
@@ -51,6 +54,12 @@ def number(what: str, value: object, least: float = -math.inf) -> float:
         raise UsageError(f"{what} must be finite, not {result}")
     if result < least:
         raise UsageError(f"{what} must be at least {least:g}, not {result:g}")
+    return result
+
+
+def fraction(what: str, value: object) -> float:
+    if (result := number(what, value, 0)) > 1:
+        raise UsageError(f"{what} must be from 0 to 1, not {result:g}")
     return result
 
 

@@ -17,7 +17,7 @@ class Route(Protocol):
 
     def on_ack(self, sequence: int, block: int, credit: int, staleness: int) -> None: ...
     def on_refused(self, refused: Refused) -> None: ...
-    def landing(self, block: int, length: int) -> list[memoryview]: ...
+    def landing(self, ticket: int, block: int, length: int) -> list[memoryview]: ...
     def on_data(self, version: int) -> None: ...
     def on_new_stream(self) -> None: ...
 
@@ -44,11 +44,11 @@ class Link(Lasting):
             self.stream.flush()
 
     def landing(self, header: Header) -> list[memoryview]:
-        kind, _, table, _, block, length, _ = header
+        kind, _, table, ticket, block, length, _ = header
         if kind != DATA:
             return super().landing(header)
         self.arriving = self._route(table)
-        return self.arriving.landing(block, length)
+        return self.arriving.landing(ticket, block, length)
 
     def on_frame(self, header: Header) -> None:
         kind, credit, table, sequence, block, _, value = header
@@ -68,9 +68,13 @@ class Link(Lasting):
         else:
             super().on_message(number, body)
 
-    def on_turn(self) -> None:
+    def offer_room(self) -> None:
+        """Wake the most urgent lane that waits to send. It calls this in its turn."""
         if self.stream and not self.stream.blocked:
-            self.writable.fire()
+            self.writable.fire_one()
+
+    def on_turn(self) -> None:
+        self.offer_room()
         self._queue.run()
 
     def _resume(self, stream: Stream) -> None:

@@ -50,10 +50,13 @@ class Membership:
         if self.options.readonly:
             raise UsageError(f"a reader can't {action}; make the client without readonly=True")
 
-    async def start(self, begin: Callable[[Session], Awaitable[None]]) -> None:
-        """Open a session and `begin` in it, again if the job evicts it meanwhile."""
+    def require_idle(self) -> None:
         if self._process:
             raise UsageError("this client has already started")
+
+    async def start(self, begin: Callable[[Session], Awaitable[None]]) -> None:
+        """Open a session and `begin` in it, again if the job evicts it meanwhile."""
+        self.require_idle()
         queue, self._session = CoQueue(lambda: self.session.flush()), None
         while not self._process:
             session = self._session = Session(self.options, queue, self._session)
@@ -62,7 +65,7 @@ class Membership:
                 await begin(session)
                 self._process = os.getpid()
             except BaseException as error:
-                self.abandon()
+                self.abandon(error if isinstance(error, ApsError) else None)
                 if not isinstance(error, EvictedError):
                     raise
 
@@ -87,20 +90,23 @@ class Membership:
         """Stop, as suits the way that a `with` block ended."""
         if not error:
             await self.stop(shutdown=False)
-        elif isinstance(error, Exception):
+        elif isinstance(error, Exception) and not (self._process and self._may_wait_for_others()):
             with contextlib.suppress(ApsError):  # it would hide the caller's own
                 await self.stop(shutdown=False)
-        else:  # Ctrl-C, or a cancellation: wait for nothing
+        else:  # Ctrl-C, a cancellation, or work that may never end: wait for nothing
             self.abandon()
 
-    def abandon(self) -> None:
+    def abandon(self, cause: ApsError | None = None) -> None:
         self._process = None
         if self._session:
-            self._session.end(UnavailableError("the client has stopped"))
+            self._session.end(cause or UnavailableError("the client has stopped"))
+
+    async def wait(self) -> None:
+        await self.running().queue.wait()
 
     async def barrier(self) -> None:
         self.require_worker("join a barrier")
-        await self.running().queue.wait()
+        await self.wait()
         await self.live().barrier()
 
     def report(self, numbers: Mapping[str, Any]) -> None:
@@ -108,6 +114,9 @@ class Membership:
         values = {limits.name("a metric", k): limits.real(k, v) for k, v in numbers.items()}
         limits.at_most(len({*metrics, *values}), limits.METRICS, "metrics", "report fewer")
         metrics.update(values)
+
+    def _may_wait_for_others(self) -> bool:
+        return self.session.paced and bool(len(self.session.queue))
 
     async def _leave(self) -> None:
         with contextlib.suppress(UnavailableError):  # then it has as good as left

@@ -20,6 +20,7 @@ FIRST_NOTICE, LATER_NOTICES = 3.0, 30.0  # seconds of waiting before it is logge
 
 T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
+Met = TypeVar("Met", m.Done, m.Told)
 
 
 class Monitor:
@@ -43,7 +44,8 @@ class Monitor:
             Channel(lead, session, options.timeout, self._fail, self._hear_lead, self._heartbeat),
             *(Channel(other, session, options.timeout, self._fail) for other in others),
         ]
-        self._notice_due: float | None = None
+        self._waiting: str | None = None
+        self._notice_due = 0.0
 
     async def join(self, request: m.Join) -> None:
         known = {server.address: server.instance for server in self.job}
@@ -52,6 +54,16 @@ class Monitor:
         self.joined = joined = await self.ask(request, m.Joined)
         self.workers = joined.workers
         await self.reach(joined.event)
+        if joined.paced and joined.rank is not None:
+            await self._fall_in(mid_step=joined.workers > 1)
+
+    async def meet(self, request: m.Message, expected: type[Met]) -> Met:
+        """Ask for something that may take this worker out of its rounds, until it is answered."""
+        answer = await self.ask(request, expected)
+        if answer.event:
+            await self.reach(answer.event)
+            await self._fall_in(mid_step=False)
+        return answer
 
     async def ask(self, request: m.Message, expected: type[M]) -> M:
         """Ask the lead."""
@@ -72,7 +84,8 @@ class Monitor:
 
     def close(self, error: ApsError) -> None:
         if self.joined and (stream := self._channels[0].stream):
-            stream.send(m.Leave())  # spares the others a wait, if it gets through
+            refused = not isinstance(error, UnavailableError)
+            stream.send(m.Leave(refused))  # spares the others a wait, if it gets through
         self.error = self.error or error
         for channel in self._channels:
             channel.close(error)
@@ -93,6 +106,14 @@ class Monitor:
         await min(self._channels, key=lambda channel: channel.welcome.instance).ask(bind)
         await self.ask_all(bind)
         self.job = job
+
+    async def _fall_in(self, *, mid_step: bool) -> None:
+        """Each shard has put this worker in its own first open round. Make those agree."""
+        answers = await everyone(channel.ask(m.Places()) for channel in self._channels)
+        places = [answer.rounds for answer in answers if isinstance(answer, m.Places)]
+        rounds = latest_rounds(places, mid_step=mid_step)
+        if any(passed != rounds[table] for each in places for table, passed in each.items()):
+            await self.ask_all(m.Places(rounds))
 
     async def _reach(self, channel: Channel, event: int) -> None:
         try:
@@ -118,11 +139,9 @@ class Monitor:
             self._fail(evicted())
 
     def _note_waiting(self, waiting: str | None) -> None:
-        if not waiting:
-            self._notice_due = None
-        elif not self._notice_due:
-            self._notice_due = time.monotonic() + FIRST_NOTICE
-        elif time.monotonic() > self._notice_due:
+        if waiting != self._waiting:
+            self._waiting, self._notice_due = waiting, time.monotonic() + FIRST_NOTICE
+        elif waiting and time.monotonic() > self._notice_due:
             self._notice_due += LATER_NOTICES
             log.warning("%s is waiting %s", self._name, waiting)
 
@@ -130,6 +149,19 @@ class Monitor:
         if not self.error:
             self.close(error)
             self._on_failure(error)
+
+
+def latest_rounds(places: list[dict[int, int]], *, mid_step: bool) -> dict[int, int]:
+    """For each table, the most rounds that any shard has passed.
+
+    With `mid_step`, the others may have pushed only some of their keys in this step. They would
+    wait for us on the rest while we waited for them on the first, so we skip the rest.
+    """
+    rounds: dict[int, int] = {}
+    for table, passed in (pair for each in places for pair in each.items()):
+        rounds[table] = max(rounds.get(table, 0), passed)
+    step = max(rounds.values(), default=0)
+    return {t: step if mid_step and passed == step - 1 else passed for t, passed in rounds.items()}
 
 
 async def everyone(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -25,6 +25,7 @@ class Options:
 
     servers: tuple[Address, ...]
     group: str
+    consistency: Consistency | None
     name: str
     readonly: bool
     workers: int
@@ -37,6 +38,7 @@ class Options:
         *,
         address: str | Iterable[str] | None,
         group: str,
+        consistency: Consistency | None,
         name: str | None,
         readonly: bool,
         workers: int | None,
@@ -59,6 +61,7 @@ class Options:
         return cls(
             servers=parse(address),
             group=limits.name("table", group),
+            consistency=_mode(consistency),
             name=limits.name("name", name),
             readonly=flag("readonly", readonly),
             workers=int(workers),
@@ -90,9 +93,11 @@ def patterns(optimizer: Optimizer | None) -> Patterns | None:
     return specs
 
 
-def mode(consistency: Consistency | None) -> Consistency | None:
+def _mode(consistency: Consistency | None) -> Consistency | None:
     if not isinstance(consistency, Consistency | None):
-        raise UsageError(f"consistency must be aps.Async(), not {consistency!r}")
+        raise UsageError(
+            f"consistency must be aps.Async(), aps.Bounded(s) or aps.Sync(), not {consistency!r}"
+        )
     return consistency
 
 

@@ -2,29 +2,19 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 
 from aps.errors import ProtocolError
 from aps.kernels.base import Slot
-from aps.protocol.frames import ACK, ASSIGN, DATA, GRAD, OPEN, PING, PULL, SKIP, Header, pack
+from aps.limits import WINDOW
+from aps.outflow import Outflow, Pull
+from aps.protocol.frames import ACK, ASSIGN, EXCHANGE, GRAD, OPEN, PING, PULL, SKIP, Header, pack
 from aps.protocol.messages import Message, Terms
 from aps.store.cursor import Cursor
 from aps.store.store import Store
+from aps.store.table import Table
 from aps.transport.tcp import Handler, Stream
 
-CREDIT = 16  # blocks per table: 8 MiB, or 1 Gbit/s with 64 ms round trips
-ACK_EVERY = CREDIT // 4
-FETCHES = 4  # blocks that a device may be copying out for one connection
-BLOCKS_PER_TURN = 8
-
-
-class Pull:
-    """A cursor too. Block k leaves once the write that it follows has passed block k."""
-
-    __slots__ = ("block", "cursor", "follows")
-
-    def __init__(self, cursor: Cursor, follows: int, block: int) -> None:
-        self.cursor, self.follows, self.block = cursor, follows, block
+ACK_EVERY = WINDOW // 4
 
 
 class Peer(Handler):
@@ -34,12 +24,11 @@ class Peer(Handler):
         self.stream = stream
         self._session, self._store, self._backend = session, store, store.backend
         self._on_lost = on_lost
-        self._cursors: dict[int, Cursor] = {}
-        self._pulls: dict[int, Pull] = {}
-        self._held: set[Cursor] = set()
+        self._opened: dict[int, tuple[Table, Cursor]] = {}
+        self._outflow = Outflow(stream, self._watch, self._later)
+        self._held: dict[Table, int] = {}  # the kind of the write
         self._slot: Slot | None = None  # of the block that is arriving
-        self._fetching = 0
-        self._pumping = False
+        self._due = False  # the loop has a turn scheduled
 
     def landing(self, header: Header) -> list[memoryview]:
         self._check_write(header)
@@ -47,54 +36,39 @@ class Peer(Handler):
         return [self._slot.bytes[: header[5]]]
 
     def on_frame(self, header: Header) -> None:
-        kind, _, table, sequence, block, length, seen = header
+        kind, urgency, number, sequence, block, length, value = header
         if kind == PULL:
-            cursor = self._cursor(table)
-            if block >= len(cursor.shard.blocks) or not self._store.ready(table):
-                raise ProtocolError(f"table {cursor.shard.name!r} has no block {block} to pull")
-            self._pulls[table] = Pull(cursor, sequence, block)
+            table, cursor = self._open(number)
+            if block >= len(table.shard.blocks) or table.initialiser:
+                raise ProtocolError(f"table {table.shard.name!r} has no block {block} to pull")
+            self._outflow.add(Pull(table, cursor, sequence, block, urgency, *divmod(value, 2**32)))
         elif kind == PING:
             self.ping()
         elif kind == OPEN:
-            self._cursors[table] = self._store.cursor(self._session, table)
-            self._acknowledge(self._cursors[table], CREDIT)
+            table = self._store.table(number)
+            self._opened[number] = table, self._store.cursor(self._session, table)
+            self._acknowledge(*self._opened[number], WINDOW)
         else:
             if not length:
                 self._check_write(header)
-            self._write(self._cursors[table], kind, sequence, block, seen)
+            self._write(*self._opened[number], kind, sequence, block, value)
 
     def on_message(self, number: int, body: Message) -> None:
         if not isinstance(body, Terms):
             return super().on_message(number, body)
-        return self._cursor(body.table).agree(body)
+        table, cursor = self._open(body.table)
+        return table.agree(cursor, body)
 
     def on_turn(self) -> None:
-        """Copy out pulled blocks, for as long as the socket takes them."""
-        self._pumping, budget = True, BLOCKS_PER_TURN
-        for pull in list(self._pulls.values()):
-            cursor = pull.cursor
-            while not self.stream.blocked and cursor.passed(pull.follows, pull.block):
-                if self._fetching == FETCHES or not budget:
-                    break
-                self._fetching += 1
-                budget -= 1
-                cursor.shard.fetch(pull.block, partial(self._deliver, cursor.table))
-                pull.block += 1
-                if pull.block == len(cursor.shard.blocks):
-                    self._pulls.pop(cursor.table, None)
-                    break
-        self._pumping = False
-        if not budget:
-            asyncio.get_running_loop().call_soon(self._resume)
+        self._outflow.pump()
 
     def on_lost(self, error: Exception) -> None:
         self._on_lost(error)
 
     def release(self) -> None:
-        """Give back the credit of the writes that were held."""
-        while self._held:
-            self._acknowledge(self._held.pop(), CREDIT)
-        self.stream.flush()
+        """Give back the credit of the held writes that can now go on."""
+        for table in list(self._held):
+            self._stir(table)
 
     def ping(self) -> None:
         """Show the client that its bytes are arriving, if they are."""
@@ -103,52 +77,70 @@ class Peer(Handler):
             self.stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
             self.stream.flush()
 
-    def _write(self, cursor: Cursor, kind: int, sequence: int, block: int, seen: int) -> None:
+    def _write(
+        self, table: Table, cursor: Cursor, kind: int, sequence: int, block: int, seen: int
+    ) -> None:
         slot, self._slot = self._slot, None
         in_turn = block == cursor.block and sequence == cursor.sequence
-        if in_turn and not self._backend.busy:
-            cursor.write(kind, slot, seen)
+        if in_turn and not self._backend.busy and table.admits(cursor, kind, block):
+            table.write(cursor, kind, slot, seen)
+            self._outflow.stir(table)
             if not cursor.block % ACK_EVERY:
-                self._acknowledge(cursor, CREDIT)
+                self._acknowledge(table, cursor, WINDOW)
             return
         # Nothing is kept of a block that can't be applied now: the client still has it.
         if slot:
             self._backend.give(slot)
         if in_turn:
-            self._held.add(cursor)
-            self._acknowledge(cursor, 0)
+            self._held[table] = kind
+            self._acknowledge(table, cursor, 0)
+            self._watch(table)
 
-    def _acknowledge(self, cursor: Cursor, credit: int) -> None:
-        if cursor.refused and cursor.refused.sequence == cursor.sequence - 1 and not cursor.block:
-            self.stream.send(cursor.refused)
-        ack = pack(ACK, credit, cursor.table, cursor.sequence, cursor.block, 0, cursor.staleness)
-        self.stream.write(ack)
+    def _watch(self, table: Table) -> None:
+        table.watchers[self._session, "peer"] = self._stir
 
-    def _deliver(self, table: int, block: int, version: int, payload: memoryview) -> None:
-        self._fetching -= 1
-        self.stream.lend(pack(DATA, 0, table, 0, block, len(payload), version), payload)
-        if not self._pumping:
-            self._resume()
+    def _stir(self, table: Table) -> None:
+        if table in self._held:
+            cursor = self._opened[table.id][1]
+            # Waiting until a whole window will be taken spares the client from sending it twice.
+            last = min(cursor.block + WINDOW, len(table.shard.blocks)) - 1
+            if self._backend.busy or not table.admits(cursor, self._held[table], last):
+                self._watch(table)
+            else:
+                del self._held[table]
+                self._acknowledge(table, cursor, WINDOW)
+        self._outflow.stir(table)
+        self._later()
+
+    def _later(self) -> None:
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._resume)
 
     def _resume(self) -> None:
+        self._due = False
         if not self.stream.closed:
-            self.on_turn()
+            self._outflow.pump()
             self.stream.flush()
 
+    def _acknowledge(self, table: Table, cursor: Cursor, credit: int) -> None:
+        if cursor.refused and cursor.refused.sequence == cursor.sequence - 1 and not cursor.block:
+            self.stream.send(cursor.refused)
+        ack = pack(ACK, credit, table.id, cursor.sequence, cursor.block, 0, cursor.staleness)
+        self.stream.write(ack)
+
     def _check_write(self, header: Header) -> None:
-        kind, _, table, _, block, length, _ = header
-        cursor = self._cursor(table)
-        lengths = cursor.shard.lengths
-        if kind not in (GRAD, ASSIGN, SKIP) or cursor.readonly:
+        kind, _, number, _, block, length, _ = header
+        table, cursor = self._open(number)
+        name, lengths = table.shard.name, table.shard.lengths
+        if kind not in (GRAD, ASSIGN, SKIP, EXCHANGE) or cursor.readonly:
             raise ProtocolError(f"this session can't send a frame of kind {kind}")
         if block >= len(lengths) or length != (0 if kind == SKIP else lengths[block]):
-            raise ProtocolError(
-                f"table {cursor.shard.name!r} has no block {block} of {length} bytes"
-            )
-        if kind != ASSIGN and not self._store.ready(table):
-            raise ProtocolError(f"table {cursor.shard.name!r} needs its first values")
+            raise ProtocolError(f"table {name!r} has no block {block} of {length} bytes")
+        if kind != ASSIGN and table.initialiser:
+            raise ProtocolError(f"table {name!r} needs its first values")
 
-    def _cursor(self, table: int) -> Cursor:
-        if table not in self._cursors:
+    def _open(self, table: int) -> tuple[Table, Cursor]:
+        if table not in self._opened:
             raise ProtocolError(f"table number {table} was not opened")
-        return self._cursors[table]
+        return self._opened[table]

@@ -21,11 +21,11 @@ PATIENCE = 4.0  # of silence, before the lead is dialled afresh
 class EventLog:
     """The lead's side. It keeps each event until every shard has applied it."""
 
-    def __init__(self, followers: list[int], on_suspect: Callable[[int, int], None]) -> None:
+    def __init__(self, followers: list[int], on_report: Callable[[m.Following], None]) -> None:
         self._applied = dict.fromkeys(followers, 0)  # by instance
         self._streams: dict[int, Stream] = {}
         self._kept: deque[tuple[int, m.Event]] = deque()
-        self._on_suspect = on_suspect
+        self._on_report = on_report
 
     @property
     def delivered(self) -> bool:
@@ -48,8 +48,7 @@ class EventLog:
             for number, event in self._kept:
                 stream.send(event, number)
         stream.send(m.Standing())
-        for session in report.suspects:
-            self._on_suspect(session, report.instance)
+        self._on_report(report)
 
 
 class Follower(Handler):
@@ -71,9 +70,13 @@ class Follower(Handler):
         """Note where the lead says it is, and where the latest client found it."""
         self._addresses = deque(dict.fromkeys(filter(None, (own, clients))))
 
-    async def close(self) -> None:
+    def report(self) -> None:
         if self._stream:
             self._stream.send(self._report())
+
+    async def close(self) -> None:
+        self.report()
+        if self._stream:
             self._stream.close()
         for task in self._tasks:
             task.cancel()

@@ -9,6 +9,8 @@ import secrets
 from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from aps.coq import CoQueue
 from aps.errors import ApsError
 from aps.link import Link
@@ -25,6 +27,8 @@ class Session:
         self.id = secrets.randbits(63) | 1
         self.options, self.queue = options, queue
         self.barriers = 0  # that this worker has passed
+        self.orders = 0  # that it has had from a controller
+        self.paced = False  # it may be waiting for other workers
         self.links = [
             Link(server, self.id, options.timeout, queue, self.end) for server in options.servers
         ]
@@ -32,7 +36,12 @@ class Session:
             options, self.id, previous.monitor.job if previous else (), self._end_from_thread
         )
         self._join = m.Join(
-            options.name, options.group, options.readonly, options.workers, options.rank
+            options.name,
+            options.group,
+            options.readonly,
+            options.workers,
+            options.rank,
+            consistency=options.consistency,
         )
         if previous:
             self.monitor.metrics = previous.monitor.metrics
@@ -51,13 +60,17 @@ class Session:
         return self._ended.done()
 
     @property
+    def ending(self) -> ApsError | None:
+        return self._ended.result() if self.over else None
+
+    @property
     def rank(self) -> int | None:
         return self.monitor.joined.rank if self.monitor.joined else self._join.rank
 
     async def open(self) -> None:
         await self.call(self.monitor.join(self._join))
         assert self.monitor.joined
-        self.barriers = self.monitor.joined.barriers
+        self.barriers, self.paced = self.monitor.joined.barriers, self.monitor.joined.paced
         servers = zip(self.links, self.monitor.job, strict=True)
         await self.unless_ended(everyone(link.open(server.instance) for link, server in servers))
         self._opened.set()
@@ -70,12 +83,28 @@ class Session:
         """Run `work` that queued transfers depend on. If it fails, they do."""
 
         def finish(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
                 self.end(error if isinstance(error, ApsError) else ApsError(repr(error)))
 
+        self.spawn(work).add_done_callback(finish)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run `work` to its end, even if whoever wanted it has stopped waiting."""
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(finish)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    def tell(self, request: m.Message) -> None:
+        """Ask the lead something whose answer doesn't matter."""
+        if not self.over:
+            self._thread.submit(self.monitor.ask(request, m.Message))
+
+    async def change(self, change: m.Change) -> None:
+        """Try a change on every server, and then have the lead make it."""
+        await self.opened()
+        await self.call(self.monitor.ask_all(replace(change, trial=True)))
+        await self.call(self.monitor.decide(change))
 
     async def call(self, work: Coroutine[Any, Any, T]) -> T:
         """Run one of the monitor's coroutines, on its thread."""
@@ -99,7 +128,7 @@ class Session:
         await self.opened()
         # Counted only once passed, so a call that was cancelled can be made again.
         number = self.barriers + 1
-        await self.call(self.monitor.ask(m.Barrier(number), m.Done))
+        await self.call(self.monitor.meet(m.Barrier(number), m.Done))
         self.barriers = number
 
     def flush(self) -> None:
@@ -126,4 +155,4 @@ class Session:
         join = self._join
         workers = 1 if self.barriers else max(min(join.workers, self.monitor.workers), 1)
         replaces = self.id if self.monitor.joined else join.replaces
-        return m.Join(join.name, join.group, join.readonly, workers, self.rank, replaces)
+        return replace(join, workers=workers, rank=self.rank, replaces=replaces)

@@ -1,15 +1,17 @@
 """A table as one session sees it: a lane to each shard, and the operations that span them."""
 
 import asyncio
+from functools import partial
 
-from aps import shards
+from msgspec.structs import replace
+
 from aps.arrays.buffer import Buffer
+from aps.consistency import Async
 from aps.coq import Job, Operation
-from aps.lane import Lane, Pull
-from aps.layout import Layout
+from aps.errors import ApsError
+from aps.lane import Lane, Read, Write
 from aps.protocol import messages as m
-from aps.protocol.frames import ASSIGN
-from aps.rules import Hyper
+from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, LIVE, REPLIES
 from aps.session import Session
 
 
@@ -17,41 +19,60 @@ async def attach(session: Session, table: m.Table) -> m.Attached:
     """Find the table, or make it. Waits while another worker initialises it."""
     monitor = session.monitor
     if not session.options.readonly:
-        await session.call(monitor.ask_all(m.Prepare(table)))
+        assert monitor.joined
+        mode, group = monitor.joined.consistency, session.options.group
+        await session.call(
+            monitor.ask_all(m.Prepare(replace(table, consistency=mode, group=group)))
+        )
     attached = await session.call(monitor.ask(m.Attach(table), m.Attached))
-    await session.call(monitor.reach(attached.event))
+    try:
+        await session.call(monitor.reach(attached.event))
+    except ApsError:
+        if attached.initialise and not session.over:
+            await session.call(monitor.decide(m.Initialised(attached.table, failed=True)))
+        raise
     return attached
 
 
 class RemoteTable:
     """Work may be queued at once. It starts to move after `open`."""
 
-    def __init__(self, session: Session, layout: Layout) -> None:
+    def __init__(self, session: Session, attached: m.Attached) -> None:
         self.session, self._queue = session, session.queue
-        self._layout = layout
-        self._id = 0
+        self.id, self.layout = 0, attached.layout
+        self.paced = attached.consistency not in (None, Async())
+        self.mirror: Buffer | None = None  # what the last pull filled
+        self._attached = attached
         self._opened = asyncio.Event()
-        parts = zip(session.links, shards.split(layout.size, len(session.links)), strict=True)
-        self._lanes = [Lane(link, self._queue, layout, part) for link, part in parts if part.size]
+        self._equipped: set[m.Equip] = set()
+        parts = zip(
+            session.links, self.layout.shards(len(session.links), attached.home), strict=True
+        )
+        self._lanes = [Lane(link, self._queue, self.layout, p) for link, p in parts if p.size]
 
     @property
-    def version(self) -> int:
-        return min(lane.version for lane in self._lanes)
+    def versions(self) -> list[int]:
+        """Each shard's, at the last pull."""
+        return [lane.version for lane in self._lanes]
 
     @property
     def staleness(self) -> int:
         return max(lane.staleness for lane in self._lanes)
 
     def open(self, table: int) -> None:
-        self._id = table
+        self.id = table
         for lane in self._lanes:
             lane.table = table
             lane.link.add(table, lane)
         self._opened.set()
 
+    async def opened(self) -> None:
+        if not self._opened.is_set():
+            await self.session.unless_ended(self._opened.wait())
+
     def moved_to(self, session: Session, declaration: m.Table) -> "RemoteTable":
         """The same table in a later session, which may still be opening."""
-        table = RemoteTable(session, self._layout)
+        table = RemoteTable(session, self._attached)
         for lane, old in zip(table._lanes, self._lanes, strict=True):
             lane.saw(old.version)
 
@@ -63,44 +84,80 @@ class RemoteTable:
         return table
 
     async def initialise(self, values: Buffer) -> None:
-        await self.write(ASSIGN, values, check_finite=True)
-        await self.session.call(self.session.monitor.decide(m.Initialised(self._id)))
+        """Give the table its first values. If they are refused, another worker may try."""
+        session, operation = self.session, self.begin()
+        self.write(operation, Write(ASSIGN, values), check_finite=True)
+        try:
+            await operation
+        finally:
+            if operation.done() and not session.over:
+                outcome = m.Initialised(self.id, failed=bool(operation.error))
+                await session.call(session.monitor.decide(outcome))
         for lane in self._lanes:
             lane.saw(0)
 
-    def write(self, kind: int, source: Buffer, *, check_finite: bool) -> Operation:
+    def begin(self, transfers: int = 1) -> Operation:
+        return self._queue.begin(transfers * (len(self._lanes) + 1))
+
+    def push(self, operation: Operation, kind: int, source: Buffer, *, check_finite: bool) -> None:
+        write = Write(kind, source, self.paced and kind == GRAD)
+        self.write(operation, write, check_finite=check_finite)
+
+    def write(self, operation: Operation, write: Write, *, check_finite: bool) -> None:
         """Queue one coroutine per shard, behind a gate if the source must be looked at first."""
-        operation = self._queue.begin(len(self._lanes) + 1)
+        self._write(operation, write, check_finite, None)
+
+    def exchange(self, operation: Operation, write: Write, *, check_finite: bool) -> None:
+        """Each block's reply lands where the block was sent from."""
+        assert write.kind == EXCHANGE
+        replies, self.mirror = Read(write.source, REPLIES), None
+        self._write(operation, write, check_finite, replies)
+        for lane in self._lanes:
+            lane.queue_read(operation, replies, ())
+
+    def pull(self, operation: Operation, target: Buffer, cut: int = LIVE) -> None:
+        read, self.mirror = Read(target, cut), target
+        gate = (self._queue.put(self._settle(target), operation),) if target.sides else ()
+        for lane in self._lanes:
+            lane.queue_read(operation, read, gate)
+        operation.on_cancel.append(partial(self._cancel, read))
+
+    async def change(self, change: m.Configure | m.Equip) -> None:
+        """Make a change to this table, whichever number it turns out to have."""
+        await self.opened()
+        if isinstance(change, m.Equip) and change in self._equipped:
+            return
+        await self.session.change(replace(change, table=self.id))
+        if isinstance(change, m.Equip):
+            self._equipped.add(change)
+
+    def _write(
+        self, operation: Operation, write: Write, check_finite: bool, replies: Read | None
+    ) -> None:
         gate: tuple[Job, ...] = ()
-        if check_finite or source.sides:
+        if check_finite or write.source.sides:
             earlier = [job for lane in self._lanes for job in lane.tail]
-            gate = (self._queue.put(self._gate(source, check_finite), operation, earlier),)
+            gate = (self._queue.put(self._gate(write, check_finite, replies), operation, earlier),)
         for lane in self._lanes:
-            lane.queue_write(operation, kind, source, gate)
-        return operation
+            lane.queue_write(operation, write, gate)
 
-    def pull(self, target: Buffer) -> Operation:
-        operation, pull = self._queue.begin(len(self._lanes) + 1), Pull(target)
-        gate = (self._queue.put(self._gate(target, False), operation),) if target.sides else ()
+    def _cancel(self, read: Read) -> None:
+        read.target = self.mirror = None
         for lane in self._lanes:
-            lane.queue_pull(operation, pull, gate)
+            lane.forget(read)
+        self._queue.run()
 
-        def cancel() -> None:
-            pull.target = None
-            for lane in self._lanes:
-                lane.forget(pull)
+    async def _settle(self, buffer: Buffer) -> None:
+        await self._queue.until(asyncio.get_running_loop().run_in_executor(None, buffer.settle))
 
-        operation.on_cancel = cancel
-        return operation
-
-    async def configure(self, pattern: str, hyper: dict[str, Hyper]) -> None:
-        session = self.session
-        await session.unless_ended(self._opened.wait())
-        await session.call(session.monitor.ask_all(m.Configure(self._id, pattern, hyper, True)))
-        await session.call(session.monitor.decide(m.Configure(self._id, pattern, hyper)))
-
-    async def _gate(self, buffer: Buffer, check_finite: bool) -> None:
-        if buffer.sides:
-            await self._queue.until(asyncio.get_running_loop().run_in_executor(None, buffer.settle))
-        if check_finite:
-            buffer.require_finite()
+    async def _gate(self, write: Write, check_finite: bool, replies: Read | None) -> None:
+        try:
+            if write.source.sides:
+                await self._settle(write.source)
+            if check_finite:
+                write.source.require_finite()
+        except Exception:
+            write.refused = True
+            if replies:
+                replies.target = None
+            raise

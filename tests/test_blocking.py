@@ -46,4 +46,35 @@ def test_it_has_every_method_of_the_asynchronous_client():
     def public(kind):
         return {name for name in dir(kind) if not name.startswith("_")}
 
-    assert public(aps.blocking.Client) == public(aps.Client)
+    for name in "Client", "KVStore", "Stepper":
+        assert public(getattr(aps.blocking, name)) == public(getattr(aps, name))
+
+
+async def test_the_schemes_without_await(serve):
+    job, param = await serve(2), zeros(4)
+    with aps.blocking.Client(param, address=job.address) as ps:
+        param += 8
+        ps.exchange(0.25)
+        assert (param[0], ps.snapshot(), param[0]) == (6, 1, 2)
+        stepper, orders = aps.blocking.Stepper(ps, aps.Averaging(2)), ps.controller(aps.Plan(1, 3))
+        for order in orders:
+            if isinstance(order, aps.Train):
+                param += 1
+                assert stepper.step() == (order.batches == range(1, 2))
+        stepper.finish()
+        assert (orders.epoch(), next(ps.follow()), param[0]) == ((1, 1), 3, 5)
+
+
+async def test_a_store_without_await(serve):
+    job, out = await serve(2), zeros(3)
+    with aps.blocking.KVStore(address=job.address, optimizer=aps.Add()) as kv:
+        kv.broadcast("a", ones(3), out)
+        assert kv.push("a", [out, out]) is kv.pushpull("a", ones(3), out) is None
+        kv.wait()
+        assert out.tolist() == kv.pull("a").tolist() == [4] * 3
+        kv.assign("a", zeros(3))
+        kv.pull("a", out=out)
+        kv.push("b", out)
+        with pytest.raises(aps.MismatchError, match="no key 'b'"):
+            kv.wait()
+        assert not out.any()

@@ -288,6 +288,25 @@ async def test_workers_are_ranked_counted_and_met_per_table(serve, caplog, monke
     assert first.num_workers == 1
 
 
+async def test_a_client_that_is_refused_changes_no_head_count(serve):
+    job = await serve()
+    ps = await job.join(zeros(2), workers=2)
+    with pytest.raises(aps.MismatchError):
+        await job.join(zeros(3), workers=8)
+    meeting = asyncio.create_task(ps.barrier())
+    assert "1 of 2 workers" in await until_waiting(job.address, ps._member.options.name)
+    other = await job.join(zeros(2), workers=2)
+    await asyncio.gather(meeting, other.barrier())
+    assert (other.rank, other.num_workers) == (1, 2)
+
+
+async def test_each_of_two_tasks_hears_of_its_own_failure(serve):
+    job = await serve()
+    ps = await job.join(zeros(2), np.nan * ones(2), optimizer=aps.Add())
+    outcomes = await asyncio.gather(ps.step(), ps.step(), return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [aps.NonFiniteError] * 2
+
+
 async def test_the_launchers_variables_are_the_defaults(serve, monkeypatch):
     job = await serve()
     for name, value in {"APS_ADDRESS": job.address, "RANK": "2", "SLURM_NTASKS": " 4"}.items():

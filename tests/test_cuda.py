@@ -11,7 +11,7 @@ import torch
 
 import aps
 from aps.arrays.gpu import OnGpu, TorchSide
-from aps.peer import CREDIT
+from aps.limits import WINDOW
 from tests.support import fake_cuda
 from tests.support.jobs import BLOCK, eventually, ones, zeros
 
@@ -19,13 +19,13 @@ from tests.support.jobs import BLOCK, eventually, ones, zeros
 async def test_a_device_that_falls_behind_holds_writers_back_in_bounded_memory(serve, fake_gpu):
     from aps.kernels.cuda import RING
 
-    job, size = await serve(device="cuda:0"), 3 * CREDIT * BLOCK
+    job, size = await serve(device="cuda:0"), 3 * WINDOW * BLOCK
     param, grad = zeros(size), ones(size)
     workers = [await job.join(param, grad, optimizer=aps.Add()) for _ in range(3)]
     fake_gpu.running.clear()
     try:
         pushes = [worker.send_grad() for worker in workers]
-        lanes = [worker._table._lanes[0] for worker in workers]
+        lanes = [worker._binding.table._lanes[0] for worker in workers]
         await eventually(lambda: not any(lane._credit for lane in lanes))
         assert not any(push.done() for push in pushes)
     finally:

@@ -99,7 +99,7 @@ async def test_max_memory_counts_values_and_state_before_anything_is_allocated(s
     await job.join(zeros(200), table="second")
     with pytest.raises(aps.LimitError, match="200 of 1,000 are free"):
         await job.join(zeros(200), table="third")
-    with pytest.raises(aps.LimitError, match="needs 800 bytes"):
+    with pytest.raises(aps.LimitError, match="needs 400 bytes"):
         await ps.configure(momentum=0.9)
     await ps.step()
     assert (await job.read(zeros(200)) == -1).all()

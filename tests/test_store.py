@@ -28,7 +28,7 @@ class Job(RuleBasedStateMachine):
 
     @initialize(servers=st.integers(1, 3))
     def begin(self, servers):
-        self.lead = Lead()
+        self.lead = Lead(servers)
         self.stores = [Store(backend(), Rulebook(), 2**30) for _ in range(servers)]
         for index, store in enumerate(self.stores):
             store.index, store.servers = index, servers
@@ -75,12 +75,13 @@ class Job(RuleBasedStateMachine):
         self.settle()
 
     def write(self, session, server, kind, value):
-        cursor = self.stores[server].cursor(session, self.table)
-        start, stop = cursor.shard.blocks[cursor.block]
+        table = self.stores[server].table(self.table)
+        cursor = self.stores[server].cursor(session, table)
+        start, stop = table.shard.blocks[cursor.block]
         slot = None if kind == SKIP else backend().take()
         if slot:
             slot.array(np.dtype("float32"))[:] = value
-        cursor.write(kind, slot, 0)
+        table.write(cursor, kind, slot, 0)
         if slot and np.isfinite(value):
             block = self.want[self.parts[server].offset :][start:stop]
             block[:] = value + block * (kind == GRAD)
@@ -137,20 +138,20 @@ class Job(RuleBasedStateMachine):
     @invariant()
     def values_are_those_of_whole_finite_blocks(self):
         if self.writers:
-            values = [store.shards[self.table].values for store in self.stores]
+            values = [store.table(self.table).shard.values for store in self.stores]
             np.testing.assert_array_equal(np.concatenate(values), self.want)
 
     @invariant()
     def only_initialised_values_are_served(self):
         for store in self.stores:
-            served = [table for table in store.shards if store.ready(table)]
+            served = [table.id for table in store.tables.values() if not table.initialiser]
             assert served == ([] if self.initialiser or self.want is None else [self.table])
 
     @invariant()
     def versions_differ_only_by_writes_under_way(self):
         for store in self.stores:
-            for table, shard in store.shards.items():
-                cursors = [s.cursors[table] for s in store.sessions.values() if table in s.cursors]
+            for table in store.tables.values():
+                shard, cursors = table.shard, table.cursors.values()
                 ahead = [sum(c.block > b for c in cursors) for b in range(len(shard.blocks))]
                 assert len(set(np.subtract(shard.versions, ahead))) == 1
 

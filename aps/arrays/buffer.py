@@ -36,6 +36,17 @@ class Buffer:
         self.absent = frozenset(i for i, tensor in enumerate(self.tensors) if tensor is None)
         self.staged = any(tensor.staged for tensor in tensors.values())
 
+    @classmethod
+    def around(
+        cls, tensor: Tensor | None, role: str, table: str, layout: Layout, sides: Sides
+    ) -> "Buffer":
+        """A table's only tensor, which the caller has already checked and marked."""
+        buffer = cls.__new__(cls)
+        buffer.role, buffer.table, buffer.layout, buffer.sides = role, table, layout, sides
+        buffer.tensors, buffer.absent = [tensor], frozenset(() if tensor else [0])
+        buffer.staged = bool(tensor and tensor.staged)
+        return buffer
+
     def marked(self) -> "Buffer":
         """The buffer as the caller has it now, for a transfer.
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from aps.cli import bench, demo, run, serve, stop
+from aps.cli import bench, demo, run, serve, status, stop
 from aps.errors import ApsError
 
 
@@ -23,6 +23,7 @@ def main() -> None:
     app.command()(demo.demo)
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
     app.command()(serve.serve)
+    app.command()(status.status)
     app.command()(stop.stop)
     app.command()(bench.bench)
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no child is left behind

@@ -1,5 +1,6 @@
 """The lead's decisions, as a deterministic state machine with no I/O.
 
 `lead` takes requests and the passing of time, and gives answers and numbered events. `group`
-ranks workers and holds their barriers, and `catalog` elects each table's initialiser.
+ranks workers and holds their barriers, `catalog` elects each table's initialiser, `cuts` runs
+snapshots, `controller` hands out batches, and `waits` says who is waiting for whom.
 """

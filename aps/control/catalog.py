@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from aps import limits
 from aps.errors import MismatchError, ProtocolError
 from aps.protocol import messages as m
@@ -14,13 +16,19 @@ class Entry:
     id: int
     table: m.Table
     initialiser: int | None  # a session, until the table is ready
-    event: int  # the latest that a shard needs before it can serve the table
+    home: int | None
+    event: int = 0  # the latest that a shard needs before it can serve the table
+
+    def attached(self) -> m.Attached:
+        layout, mode = self.table.layout, self.table.consistency
+        return m.Attached(self.event, self.id, layout, bool(self.initialiser), mode, self.home)
 
 
 class Catalog:
-    def __init__(self, decide: Callable[[m.Event], int]) -> None:
+    def __init__(self, servers: int, decide: Callable[[m.Event], int]) -> None:
         self.entries: dict[str, Entry] = {}
         self._by_id: dict[int, Entry] = {}
+        self._loads = [0] * servers  # elements of whole tables
         self._made = 0
         self._decide = decide
 
@@ -31,14 +39,21 @@ class Catalog:
             self._reconcile(entry, table, readonly)
         elif not readonly:
             entry = self._declare(session, table)
-        if not entry or entry.initialiser not in (None, session):
-            return None
-        return m.Attached(entry.event, entry.id, entry.table.layout, entry.initialiser == session)
+        return entry.attached() if entry and entry.initialiser in (None, session) else None
 
-    def initialised(self, session: int, table: int) -> int:
-        entry = self.entry(table)
+    def find(self, name: str) -> m.Attached | m.Done | None:
+        if not (entry := self.entries.get(name)):
+            return m.Done()
+        return None if entry.initialiser else entry.attached()
+
+    def initialised(self, session: int, outcome: m.Initialised) -> int:
+        if outcome.failed and outcome.table not in self._by_id:  # a repeat
+            return 0
+        entry = self.entry(outcome.table)
+        if entry.initialiser == session and outcome.failed:
+            return self._drop(entry)
         if entry.initialiser == session:
-            entry.initialiser, entry.event = None, self._decide(m.Ready(table))
+            entry.initialiser, entry.event = None, self._decide(m.Ready(entry.id))
         return entry.event
 
     def entry(self, table: int) -> Entry:
@@ -52,20 +67,30 @@ class Catalog:
     def forget(self, session: int) -> None:
         """Drop the tables that `session` never finished, so that another worker can start anew."""
         for entry in self.unfinished(session):
-            del self.entries[entry.table.name], self._by_id[entry.id]
-            self._decide(m.Dropped(entry.id))
+            self._drop(entry)
+
+    def _drop(self, entry: Entry) -> int:
+        del self.entries[entry.table.name], self._by_id[entry.id]
+        if entry.home is not None:
+            self._loads[entry.home] -= entry.table.layout.size
+        return self._decide(m.Dropped(entry.id))
 
     def _declare(self, session: int, table: m.Table) -> Entry:
         limits.at_most(len(self.entries) + 1, limits.TABLES, "tables", "put tensors in a dict")
         self._made += 1
-        entry = Entry(self._made, table, session, 0)
-        entry.event = self._decide(m.Declared(entry.id, table, session))
+        entry = Entry(self._made, table, session, None)
+        if table.whole:
+            entry.home = self._loads.index(min(self._loads))
+            self._loads[entry.home] += table.layout.size
+        entry.event = self._decide(m.Declared(entry.id, table, session, entry.home))
         self.entries[table.name] = self._by_id[entry.id] = entry
         return entry
 
     def _reconcile(self, entry: Entry, asked: m.Table, readonly: bool) -> None:
         table = entry.table
-        table.layout.require(asked.layout, f"table {table.name!r}", "this client's param")
+        table.layout.require(asked.layout, f"table {table.name!r}", "this client's")
+        if table.group != asked.group and not readonly:
+            raise MismatchError(f"table {table.name!r} belongs to {table.group!r}; use another")
         if asked.rules and table.rules:
             names = table.layout.names
             pairs = zip(names, choose(table.rules, names), choose(asked.rules, names), strict=True)
@@ -76,5 +101,5 @@ class Catalog:
                         f"this client asks for {theirs.kind}; use the same rule, or another table="
                     )
         elif asked.rules and not readonly and entry.initialiser is None:
-            entry.table = m.Table(table.name, table.layout, asked.rules, table.consistency)
+            entry.table = replace(table, rules=asked.rules)
             entry.event = self._decide(m.Ruled(entry.id, asked.rules))

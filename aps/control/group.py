@@ -1,7 +1,15 @@
-"""The workers of one table: their ranks, how many there are, and their barriers."""
+"""The workers of one table or key-value store: their ranks, their barriers and their roster."""
 
 import itertools
 from dataclasses import dataclass, field
+
+from aps.consistency import Async, Consistency
+from aps.control.controller import Controller
+from aps.errors import MismatchError
+from aps.plan import Plan
+from aps.protocol.messages import Roster
+
+PLANS_KEPT = 16  # finished ones, for workers that have yet to hear so
 
 
 @dataclass(eq=False)
@@ -20,7 +28,8 @@ class Member:
     present: bool = True
     disconnected: float | None = None  # for how long
     barrier: int = 0  # the latest that it has come to
-    configured: int = 0  # its latest request to configure
+    configured: int = 0  # its latest request for a change
+    displaced: int | None = None  # how many workers the last in its rank had expected
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -28,54 +37,99 @@ class Group:
     def __init__(self, name: str) -> None:
         self.name = name
         self.members: dict[int, Member] = {}  # by session, readers included
+        self.consistency: Consistency | None = None  # until a worker names one, or makes a table
+        self.has_tables = False
+        self.paced = False  # its workers go in rounds, so shards need its roster
+        self.published: Roster | None = None
+        self.controllers: list[Controller] = []  # all but the last have finished
         self.barriers = 0  # passed so far
         self.waiting: set[tuple[int, int]] = set()  # (session, request) at the next barrier
         self.announced = 0  # the size that its members were last told
-        self._expected = 0
-        self._ranks_seen: set[int] = set()
+        self._seen: dict[int, int] = {}  # by rank, how many workers it expected
 
     @property
     def workers(self) -> list[Member]:
         return [m for m in self.members.values() if m.rank is not None and m.present]
 
     @property
+    def expected(self) -> int:
+        return max(self._seen.values(), default=0)
+
+    @property
     def missing(self) -> int:
         """How many of the expected workers have never joined."""
-        return max(self._expected - len(self._ranks_seen), 0)
+        return max(self.expected - len(self._seen), 0)
 
     @property
     def size(self) -> int:
         return len(self.workers) + self.missing
 
+    @property
+    def roster(self) -> Roster:
+        """A worker that waits at a barrier or for an order holds up no round."""
+        able = (worker.session for worker in self.workers if worker.barrier <= self.barriers)
+        working = tuple(session for session in able if not self.awaits_order(session))
+        return Roster(self.name, working, bool(self.missing))
+
+    def require(self, consistency: Consistency | None) -> None:
+        if consistency and self.consistency not in (None, consistency):
+            raise MismatchError(
+                f"the workers of {self.name!r} use {self.consistency}, but this client asks for "
+                f"{consistency}; use the same consistency, or another table="
+            )
+
+    def adopt(self, consistency: Consistency | None) -> None:
+        self.consistency = self.consistency or consistency
+        self.paced |= self.consistency not in (None, Async())
+
     def add_worker(self, member: Member, rank: int | None, expected: int) -> None:
-        if not self.barriers:  # later barriers wait for the live workers only
-            self._expected = max(self._expected, expected)
         taken = {worker.rank for worker in self.workers}
         if rank is None or rank in taken:
             # While some are missing, a newcomer is one of them, rather than a replacement.
-            taken |= self._ranks_seen if self.missing else set()
+            taken |= set(self._seen) if self.missing else set()
             rank = next(free for free in itertools.count() if free not in taken)
         member.rank, member.barrier = rank, self.barriers
-        self._ranks_seen.add(rank)
+        member.displaced = self._seen.get(rank)
+        # Once a barrier has been passed, only the live workers are waited for.
+        self._seen[rank] = max(self._seen.get(rank, 0), 0 if self.barriers else expected)
         self.members[member.session] = member
 
-    def remove(self, member: Member) -> None:
+    def remove(self, member: Member, *, refused: bool) -> None:
         del self.members[member.session]
         self.waiting = {asker for asker in self.waiting if asker[0] != member.session}
+        self.dismiss(member)
+        if refused and member.rank is not None and not self.barriers:  # as if it had never come
+            self._seen.pop(member.rank, None)
+            if member.displaced is not None:
+                self._seen[member.rank] = member.displaced
         if not self.missing and all(m.rank is None for m in self.members.values()):
             # The next workers to come are a new crew, with a first barrier of their own.
-            self.barriers, self._expected, self._ranks_seen = 0, 0, set()
+            self.barriers, self._seen = 0, {}
+
+    def controller(self, plan: Plan) -> Controller:
+        for controller in self.controllers:
+            if controller.follows(plan):
+                return controller
+        if self.controllers and not self.controllers[-1].finished:
+            self.controllers[-1].require(plan)
+        self.controllers = [*self.controllers[-PLANS_KEPT:], Controller(plan)]
+        return self.controllers[-1]
+
+    def dismiss(self, member: Member) -> None:
+        for controller in self.controllers:
+            controller.dismiss(member.session)
+
+    def awaits_order(self, session: int) -> bool:
+        seat = self.controllers[-1].seats.get(session) if self.controllers else None
+        return bool(seat and seat.request is not None)
 
     def laggards(self) -> list[str]:
-        """Whom the next barrier is waiting for."""
-        names = [worker.name for worker in self.workers if worker.barrier <= self.barriers]
-        if self.missing:
-            names.append(f"{self.missing} of {self._expected} workers that have yet to join")
-        return names
+        """The workers that have joined, but are not yet at the next barrier."""
+        return [worker.name for worker in self.workers if worker.barrier <= self.barriers]
 
     def release(self) -> set[tuple[int, int]]:
         """Pass the barrier if everyone is at it. Return the requests to answer."""
-        if not self.waiting or self.laggards():
+        if not self.waiting or self.missing or self.laggards():
             return set()
         self.barriers += 1
         released, self.waiting = self.waiting, set()

@@ -4,9 +4,14 @@ Requests, lost connections and the passing of time go in. Out come events, which
 must apply in order, and answers, which may be to requests made long before.
 """
 
+from msgspec.structs import replace
+
 from aps import limits
+from aps.consistency import Async
 from aps.control.catalog import Catalog
+from aps.control.cuts import Cuts
 from aps.control.group import Group, Member
+from aps.control.waits import Waits
 from aps.errors import ApsError, ProtocolError
 from aps.protocol import messages as m
 from aps.protocol.job import evicted
@@ -17,14 +22,16 @@ Answer = tuple[int, int, m.Message]  # session, request (0 for a notice), body
 
 
 class Lead:
-    def __init__(self, *, exit_when_done: bool = False) -> None:
+    def __init__(self, servers: int, *, exit_when_done: bool = False) -> None:
         self.members: dict[int, Member] = {}
         self._events: list[m.Event] = []
         self._answers: list[Answer] = []
         self._decided = 0
         self._groups: dict[str, Group] = {}
-        self._catalog = Catalog(self._decide)
-        self._attaching: dict[tuple[int, int], m.Table] = {}  # by (session, request)
+        self._catalog = Catalog(servers, self._decide)
+        self._cuts = Cuts(servers, self._decide, self._send, self._settling)
+        self._waits = Waits(self.members)
+        self._attaching: dict[tuple[int, int], m.Attach | m.Find] = {}  # by (session, request)
         self._exit_when_done = exit_when_done
 
     def take(self) -> tuple[list[m.Event], list[Answer]]:
@@ -48,6 +55,12 @@ class Lead:
             member.metrics |= metrics
         return self._standing(member)
 
+    def hear(self, report: m.Following) -> None:
+        """Take a shard's news, the lead's own included."""
+        self._waits.hear(report.instance, report.hold_ups)
+        if report.cut:
+            self._cuts.hear(report.instance, report.cut)
+
     def connected(self, session: int) -> None:
         if member := self.members.get(session):
             member.disconnected = None
@@ -60,25 +73,30 @@ class Lead:
             member.disconnected = 0.0
 
     def tick(self, seconds: float) -> None:
+        self._cuts.tick(seconds)
+        for group in self._groups.values():
+            for controller in group.controllers:
+                controller.tick(seconds)
         for member in list(self.members.values()):
             if member.present and member.disconnected is not None:
                 member.disconnected += seconds
                 if member.disconnected > GRACE_SECONDS:
                     self._go_on_without(member)
 
-    def end(self, session: int, reason: str) -> None:
+    def end(self, session: int, reason: str, *, refused: bool = False) -> None:
         if not (member := self.members.pop(session, None)):
             return
         self._decide(m.Ended(session, reason))
         self._attaching = {key: t for key, t in self._attaching.items() if key[0] != session}
         self._catalog.forget(session)
+        self._cuts.release(session)
         self._retry_attaching()
         group = member.group
-        group.remove(member)
+        group.remove(member, refused=refused)
         self._regroup(group)
-        if not group.members and not group.missing:
+        if not (group.members or group.missing or group.has_tables):
             del self._groups[group.name]
-        if self._exit_when_done and member.rank is not None and self._done():
+        if self._exit_when_done and member.rank is not None and not refused and self._done():
             self._decide(m.Stopped())
 
     def _answer(self, session: int, number: int, body: m.Message) -> m.Message | None:
@@ -87,77 +105,138 @@ class Lead:
         match body:
             case m.Join():
                 member = member or self._admit(session, body)
-                return m.Joined(member.admitted, member.rank, member.group.size, member.barrier)
+                group, event = (
+                    member.group,
+                    self._decided if member.group.paced else member.admitted,
+                )
+                place = member.rank, group.size, member.barrier
+                return m.Joined(event, *place, group.consistency, group.paced)
             case m.Describe():
                 return self._describe()
             case m.Leave():
-                self.end(session, "it left")
+                self.end(session, "it left", refused=body.refused)
                 return m.Done(self._decided)
             case _ if not member:
                 raise evicted()
-            case m.Attach():
-                attached = self._catalog.attach(session, body.table, readonly=member.rank is None)
-                if not attached:
-                    self._attaching[session, number] = body.table
-                return attached
+            case m.Attach() | m.Find():
+                return self._attach(member, number, body)
+            case m.Snapshot():
+                if self._catalog.entry(body.table).initialiser:
+                    raise ProtocolError(f"table number {body.table} has no values yet")
+                self._cuts.ask(session, number, body.table)
+                return None
+            case m.Release():
+                return m.Released(self._cuts.release(session, body.cut))
             case _ if member.rank is None:
                 raise ProtocolError(f"a reader can't send {type(body).__name__}")
+        return self._answer_worker(member, number, body)
+
+    def _answer_worker(self, member: Member, number: int, body: m.Message) -> m.Message | None:
+        session, group = member.session, member.group
+        match body:
             case m.Initialised():
-                event = self._catalog.initialised(session, body.table)
+                event = self._catalog.initialised(session, body)
                 self._retry_attaching()
                 return m.Done(event)
-            case m.Configure():
+            case m.Configure() | m.Default() | m.Equip():
                 if number > member.configured:  # a repeat must not undo a later change
-                    self._catalog.entry(body.table)
                     member.configured = number
-                    self._decide(body)
+                    self._change(group, body)
                 return m.Done(self._decided)
-            case m.Barrier() if body.number <= member.group.barriers:
-                return m.Done()
+            case m.Barrier() if body.number <= group.barriers:
+                return m.Done(self._decided * group.paced)
             case m.Barrier():
-                member.barrier = member.group.barriers + 1
-                member.group.waiting.add((session, number))
-                self._release(member.group)
+                member.barrier = group.barriers + 1
+                group.waiting.add((session, number))
+                self._regroup(group)
                 return None
+            case m.Consult():
+                told = group.controller(body.plan).consult(session, number, body)
+                self._regroup(group)
+                return told
         raise ProtocolError(f"{type(body).__name__} is no request")
 
     def _admit(self, session: int, join: m.Join) -> Member:
         limits.at_most(len(self.members) + 1, limits.SESSIONS, "clients", "use fewer")
         group = self._groups.setdefault(join.group, Group(join.group))
+        group.require(join.consistency)
         member = Member(session, join.name, group, 0)
         if old := self.members.get(join.replaces):
             old.present = False  # frees its rank
         group.members[session] = self.members[session] = member
+        member.admitted = self._decide(m.Admitted(session, join.readonly))
         if not join.readonly:
             group.add_worker(member, join.rank, join.workers)
+            group.adopt(join.consistency)
         # Only now, so that neither the group nor the job looks finished in between.
         self.end(join.replaces, "it joined again")
-        member.admitted = self._decide(m.Admitted(session, join.readonly))
+        for other in list(group.members.values()):
+            if other.rank == member.rank is not None and not other.present:
+                self.end(other.session, "its connection was lost, and another took its rank")
         self._regroup(group)
         return member
+
+    def _attach(self, member: Member, number: int, body: m.Attach | m.Find) -> m.Message | None:
+        group, reader = member.group, member.rank is None
+        if isinstance(body, m.Find):
+            answer = self._catalog.find(body.name)
+        else:
+            if not reader:
+                group.adopt(Async())
+                group.has_tables = True
+            table = replace(body.table, consistency=group.consistency, group=group.name)
+            answer = self._catalog.attach(member.session, table, readonly=reader)
+        if not answer:
+            self._attaching[member.session, number] = body
+        return answer
+
+    def _change(self, group: Group, change: m.Change) -> None:
+        if not isinstance(change, m.Default):
+            self._catalog.entry(change.table)
+        if isinstance(change, m.Equip) and change.use == "average":
+            group.paced = True
+            self._publish(group)
+        self._decide(change)
 
     def _go_on_without(self, member: Member) -> None:
         if self._catalog.unfinished(member.session):
             self.end(member.session, "its connection was lost while it initialised a table")
+        elif member.group.paced and member.rank is not None:
+            self.end(member.session, "its connection was lost, and the rounds went on without it")
         else:
             member.present = False
+            member.group.dismiss(member)
+            self._cuts.release(member.session)
             self._regroup(member.group)
 
     def _retry_attaching(self) -> None:
         attaching, self._attaching = self._attaching, {}
-        for (session, number), table in attaching.items():
-            self.request(session, number, m.Attach(table))
+        for (session, number), body in attaching.items():
+            self.request(session, number, body)
 
     def _regroup(self, group: Group) -> None:
+        """Tell members and shards what has changed, and let go whoever need wait no longer."""
         if group.size != group.announced:
             group.announced = size = group.size
             self._answers += [(session, 0, m.Standing(workers=size)) for session in group.members]
-        self._release(group)
+        working = set(group.published.working if group.published else group.members)
+        orders = [order for controller in group.controllers for order in controller.orders()]
+        self._publish(group)  # with everyone at the barrier, this closes their last round
+        released = group.release()
+        self._publish(group)
+        event = self._decided * group.paced
+        self._answers += [(session, number, m.Done(event)) for session, number in sorted(released)]
+        for session, number, told in orders:
+            self._send(session, number, told if session in working else replace(told, event=event))
 
-    def _release(self, group: Group) -> None:
-        self._answers += [
-            (session, number, m.Done()) for session, number in sorted(group.release())
-        ]
+    def _publish(self, group: Group) -> None:
+        if group.paced and (roster := group.roster) != group.published:
+            group.published = roster
+            self._decide(roster)
+
+    def _settling(self, table: int) -> bool:
+        group = self._groups.get(self._catalog.entry(table).table.group)
+        return bool(group and group.published and group.published.working)
 
     def _done(self) -> bool:
         workers = any(member.rank is not None for member in self.members.values())
@@ -168,24 +247,27 @@ class Lead:
 
     def _waiting(self, member: Member) -> str | None:
         """What `member` is waiting for, in words."""
-        if member.barrier > member.group.barriers:
-            laggards = member.group.laggards()
-            more = f" and {len(laggards) - 5} more" if len(laggards) > 5 else ""
-            return f"at a barrier for {', '.join(laggards[:5])}{more}"
-        for (session, _), table in self._attaching.items():
+        for (session, _), body in self._attaching.items():
             if session == member.session:
-                entry = self._catalog.entries.get(table.name)
+                name = body.name if isinstance(body, m.Find) else body.table.name
+                entry = self._catalog.entries.get(name)
                 initialiser = self.members.get(entry.initialiser or 0) if entry else None
                 who = initialiser.name if initialiser else "a worker"
-                return f"for {who} to initialise table {table.name!r}"
-        return None
+                return f"for {who} to initialise table {name!r}"
+        if obstacle := self._cuts.waiting(member.session):
+            return f"to take a snapshot, for {obstacle}"
+        return self._waits.of(member)
 
     def _describe(self) -> m.Description:
         members = [
             m.Member(x.name, x.group.name, x.rank, x.present, self._waiting(x), x.metrics)
             for x in self.members.values()
         ]
-        return m.Description(members, list(self._catalog.entries))
+        plans = {n: g.controllers[-1].progress for n, g in self._groups.items() if g.controllers}
+        return m.Description(members, list(self._catalog.entries), plans)
+
+    def _send(self, session: int, number: int, body: m.Message) -> None:
+        self._answers.append((session, number, body))
 
     def _decide(self, event: m.Event) -> int:
         self._events.append(event)

@@ -84,6 +84,13 @@ class Backend(ABC):
         """Apply the gradient for `values[start:stop]` in `slot`, and take the slot back."""
 
     @abstractmethod
+    def apply(self, values: Array, start: int, grad: Array, launches: Sequence[Launch]) -> None:
+        """Apply a gradient for `values[start:]` that is already on the device."""
+
+    @abstractmethod
+    def copy(self, values: Array, start: int, stop: int) -> Array: ...
+
+    @abstractmethod
     def fetch(
         self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]
     ) -> None:

@@ -38,10 +38,15 @@ class CpuBackend(Backend):
     def update(
         self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
     ) -> None:
-        grad = slot.array(values.dtype)
+        self.apply(values, start, slot.array(values.dtype), launches)
+        self.give(slot)
+
+    def apply(self, values: Array, start: int, grad: Array, launches: Sequence[Launch]) -> None:
         for kernel, first, last, state, scalars in launches:
             kernel(values, grad, first, last, first - start, *state, *scalars)
-        self.give(slot)
+
+    def copy(self, values: Array, start: int, stop: int) -> Array:
+        return values[start:stop].copy()
 
     def fetch(
         self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]

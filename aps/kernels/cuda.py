@@ -69,7 +69,10 @@ class CudaBackend(Backend):
         self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
     ) -> None:
         assert isinstance(slot, _PinnedSlot)
-        grad = self._send_up(slot, values.dtype, stop - start)
+        self.apply(values, start, self._send_up(slot, values.dtype, stop - start), launches)
+        self._release_after(self._compute, slot)
+
+    def apply(self, values: Array, start: int, grad: Array, launches: Sequence[Launch]) -> None:
         with self._compute:
             for kernel, first, last, state, scalars in launches:
                 arrays = [values[first:last], grad[first - start :]]
@@ -77,7 +80,12 @@ class CudaBackend(Backend):
                 # A raw kernel takes scalars as they come, so their types must be its own.
                 arguments = (*arrays, np.int32(last - first), *map(np.float64, scalars))
                 kernel((-(-(last - first) // THREADS),), (THREADS,), arguments)
-        self._release_after(self._compute, slot)
+
+    def copy(self, values: Array, start: int, stop: int) -> Array:
+        with self._compute:
+            copy = cupy.empty(stop - start, values.dtype)
+        copy.data.copy_from_device_async(values[start:stop].data, copy.nbytes, self._compute)
+        return copy
 
     def fetch(
         self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]

@@ -22,10 +22,16 @@ OPEN: Final = 2  # asks for the table's ACK
 GRAD: Final = 3  # a block for the rule. value: the version that the writer has seen
 ASSIGN: Final = 4  # a block of values
 SKIP: Final = 5  # moves the cursor past a block, and contributes nothing
-PULL: Final = 6  # sequence: the write to follow. block: the first that is wanted
+PULL: Final = 6  # sequence: the write to follow. block: the first. credit, value: see below
 ACK: Final = 7  # (sequence, block): the cursor. credit: in blocks past it. value: staleness
-DATA: Final = 8  # a pulled block. value: its version
+DATA: Final = 8  # a pulled block. sequence: its pull's ticket. value: its version
 PING: Final = 9  # shows that a data connection works both ways
+EXCHANGE: Final = 10  # a block of the worker's values, for the centre to answer
+
+# A pull's credit is its urgency, and its value is `ticket << 32 | source`. The source is a cut's
+# number, or one of these.
+LIVE: Final = 0
+REPLIES: Final = 2**32 - 1
 
 STAGE_BYTES = 16 * 1024
 
@@ -34,6 +40,11 @@ def message(body: messages.Message, number: int = 0) -> bytes:
     payload = messages.encode(body)
     limits.at_most(len(payload), limits.MESSAGE_BYTES, "bytes in a message", "use shorter names")
     return pack(MESSAGE, 0, 0, number, 0, len(payload), 0) + payload
+
+
+def pull(table: int, follows: int, block: int, priority: int, ticket: int, source: int) -> bytes:
+    urgency = min(max(priority + 2**15, 0), 2**16 - 1)
+    return pack(PULL, urgency, table, follows, block, 0, ticket << 32 | source)
 
 
 class Receiver(Protocol):

@@ -12,10 +12,12 @@ import msgspec
 from aps import errors, limits
 from aps.consistency import Consistency
 from aps.layout import Layout
+from aps.plan import Plan
 from aps.rules import Hyper, RuleSpec
 
 Name = Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 Patterns = dict[Name, RuleSpec]
 
 
@@ -37,6 +39,8 @@ class Table(msgspec.Struct, frozen=True):
     layout: Layout
     rules: Patterns | None = None
     consistency: Consistency | None = None
+    group: str = ""  # whose workers write it; the lead holds it to the maker's
+    whole: bool = False  # lives on one server
 
 
 # The first exchange on any connection
@@ -114,6 +118,36 @@ class Configure(Message, frozen=True):
     trial: bool = False
 
 
+class Default(Message, frozen=True):
+    """The rules for a group's tables that have none of their own. It goes as `Configure` does."""
+
+    group: Name
+    rules: Patterns
+    weak: bool  # replaces no earlier default
+    trial: bool = False
+
+
+class Equip(Message, frozen=True):
+    """Make a table ready for a kind of write. It goes as `Configure` does."""
+
+    table: int
+    use: Literal["average", "exchange"]
+    trial: bool = False
+
+
+class Places(Message, frozen=True):
+    """Skip these rounds, by table. The answer says how many the asker has then passed."""
+
+    rounds: dict[int, Count] = {}
+
+
+class Watch(Message, frozen=True):
+    """Answer once the asker's own rounds have closed, and the table is past this version."""
+
+    table: int
+    version: int = -1
+
+
 # Requests to the lead
 
 
@@ -124,6 +158,7 @@ class Join(Message, frozen=True):
     workers: Count
     rank: Count | None
     replaces: int = 0  # this client's last session
+    consistency: Consistency | None = None
 
 
 class Joined(Message, frozen=True):
@@ -131,6 +166,8 @@ class Joined(Message, frozen=True):
     rank: int | None
     workers: int
     barriers: int  # how many the group has passed
+    consistency: Consistency | None = None
+    paced: bool = False  # its workers go in rounds
 
 
 class Attach(Message, frozen=True):
@@ -139,23 +176,77 @@ class Attach(Message, frozen=True):
     table: Table
 
 
+class Find(Message, frozen=True):
+    """Answered with `Attached` when the table is ready, or with `Done` if there is none."""
+
+    name: Name
+
+
 class Attached(Message, frozen=True):
     event: int
     table: int
     layout: Layout
     initialise: bool
+    consistency: Consistency | None
+    home: int | None
 
 
 class Initialised(Message, frozen=True):
     table: int
+    failed: bool = False
+
+
+class Snapshot(Message, frozen=True):
+    table: int
+
+
+class Taken(Message, frozen=True):
+    cut: int
+    version: int
+    total: int  # of the shards' versions, which tells it from every other state
+
+
+class Release(Message, frozen=True):
+    """The asker has finished with snapshots."""
+
+    cut: int
+
+
+class Released(Message, frozen=True):
+    kept: bool  # that cut lasted until now
+
+
+class Consult(Message, frozen=True):
+    """To the controller. "done" reports the last order done, and "next" asks for another too."""
+
+    plan: Plan
+    wish: Literal["look", "done", "next"]
+    number: int  # of the order that is wanted
+
+
+class Progress(msgspec.Struct, frozen=True):
+    epoch: int
+    epochs: int
+    workers: int
+    batches_per_second: float
+
+
+class Told(Message, frozen=True):
+    progress: Progress
+    order: Literal["train", "validate", "adjust"] | None = None
+    epoch: int = 0
+    batches: tuple[int, int] = (0, 0)
+    event: int = 0  # that put the asker back into rounds, if it had left them
 
 
 class Barrier(Message, frozen=True):
+    """The answer names an event if the group is paced."""
+
     number: int
 
 
 class Leave(Message, frozen=True):
-    pass
+    refused: bool = False  # it didn't fit the job, so it was not one of the expected workers
 
 
 class Describe(Message, frozen=True):
@@ -174,6 +265,7 @@ class Member(msgspec.Struct, frozen=True):
 class Description(Message, frozen=True):
     members: list[Member]
     tables: list[str]
+    controllers: dict[str, Progress]
 
 
 # Notices, which are not answered by number
@@ -197,6 +289,8 @@ class Terms(Message, frozen=True):
     table: int
     sequence: int
     absent: Annotated[frozenset[int], msgspec.Meta(max_length=limits.TENSORS)] = frozenset()
+    weight: Annotated[float, msgspec.Meta(ge=0, le=limits.WEIGHT)] | None = None  # of an average
+    alphas: tuple[Fraction, Fraction] | None = None  # of an exchange: the worker's, the server's
 
 
 class Refused(Message, frozen=True):
@@ -207,12 +301,38 @@ class Refused(Message, frozen=True):
     refusal: Refusal
 
 
+class HoldUp(msgspec.Struct, frozen=True):
+    """A round that keeps some sessions waiting for others."""
+
+    table: str
+    round: int
+    waiting: list[int]
+    laggards: list[int]
+
+
+class ShardState(msgspec.Struct, frozen=True):
+    version: int
+    rounds: float  # closed
+    assigned: dict[int, int]  # by session, its last whole assignment; the latest is at the end
+    torn: bool  # by an assignment that was cut short
+
+
+class CutReport(msgspec.Struct, frozen=True):
+    cut: int
+    progress: int
+    begun: dict[int, int]  # by session, its last write
+    marked: bool
+    state: ShardState | None  # at the mark, unless the shard is empty
+
+
 class Following(Message, frozen=True):
     """A shard's heartbeat to the lead."""
 
     instance: int
     event: Count  # the last that it applied
     suspects: list[int] = []  # sessions that it hasn't heard from
+    hold_ups: list[HoldUp] = []
+    cut: CutReport | None = None
 
 
 # The lead's decisions, which every shard applies in the same order
@@ -232,6 +352,7 @@ class Declared(Message, frozen=True):
     id: int
     table: Table
     initialiser: int
+    home: int | None = None  # the server that has all of it
 
 
 class Ready(Message, frozen=True):
@@ -247,11 +368,36 @@ class Ruled(Message, frozen=True):
     rules: Patterns
 
 
+class Roster(Message, frozen=True):
+    """Whom a group's rounds wait for."""
+
+    group: str
+    working: tuple[int, ...]
+    short: bool  # and for workers that have yet to join
+
+
+class Hold(Message, frozen=True):
+    cut: int
+    table: int
+
+
+class Mark(Message, frozen=True):
+    owed: dict[int, int]  # by session, the last write before the cut
+
+
+class Uncut(Message, frozen=True):
+    pass
+
+
 class Stopped(Message, frozen=True):
     pass
 
 
-Event = Admitted | Ended | Declared | Ready | Dropped | Ruled | Configure | Stopped
+Change = Configure | Default | Equip  # tried on every server, and then decided by the lead
+Event = (
+    Admitted | Ended | Roster | Declared | Ready | Dropped | Ruled | Change
+    | Hold | Mark | Uncut | Stopped
+)  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode
 _decoder = msgspec.msgpack.Decoder(functools.reduce(operator.or_, Message.__subclasses__()))

@@ -1,5 +1,6 @@
 """What a server holds, as a deterministic state machine with no I/O.
 
-`store` applies the lead's events, `dense` is one table's shard, `cursor` is one session's
-place in its writes to a shard, and `rulebook` knows the rules by name.
+`store` applies the lead's events. A `table` takes each session's writes at its `cursor`, and keeps
+its values in a `dense` shard. `rounds` and `accumulator` make it synchronous or bounded, `elastic`
+answers exchanges, and `fence` cuts it. `rulebook` knows the rules by name.
 """

@@ -1,6 +1,7 @@
 """One server's part of a table: its values, its rules' state, and each block's version."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from aps.kernels.source import Variant
 from aps.layout import Layout
 from aps.rules import Rule
 from aps.shards import Shard
+
+Deliver = Callable[[int, int, memoryview], None]
 
 
 @dataclass(slots=True)
@@ -50,7 +53,7 @@ def state_places(rules: Iterable[Rule]) -> list[int]:
 
 
 class DenseShard:
-    """Positions here count from the shard's start. Each method that takes a slot gives it back."""
+    """Positions here count from the shard's start. `assign` and `update` give their slot back."""
 
     def __init__(self, name: str, layout: Layout, shard: Shard, backend: Backend) -> None:
         self.name, self.layout, self.shard = name, layout, shard
@@ -62,17 +65,17 @@ class DenseShard:
         self.state: dict[int, Array] = {}
         self._runs = [[Run(start, stop, self._tensor_at(start))] for start, stop in self.blocks]
         self._updates: list[Update] = []  # by tensor
-        self._backend, self._codec = backend, backend.codec(layout.dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.values.nbytes) * (1 + len(self.state))
+        self.codec, self._backend = backend.codec(layout.dtype), backend
+        self._saved: dict[int, Array] | None = None  # blocks that have changed since the mark
+        self._marked_version = 0
 
     def set_rules(self, rules: Sequence[Rule]) -> None:
-        """Give each tensor its rule. State and step counts carry on."""
+        """Give each tensor its rule. State and step counts carry on, unless its kind changes."""
         for place in state_places(rules):
             if place not in self.state:
                 self.state[place] = self._backend.zeros(self.shard.size, self.layout.master)
+        for run in itertools.chain(*self._runs) if self.rules else ():
+            run.steps *= rules[run.tensor].kind == self.rules[run.tensor].kind
         updates = {rule: Update(rule, self, self._backend) for rule in set(rules)}
         self.rules, self._updates = rules, [updates[rule] for rule in rules]
         self._split(t for t in range(1, len(rules)) if self._updates[t] is not self._updates[t - 1])
@@ -81,42 +84,71 @@ class DenseShard:
         """Give these tensors runs of their own, so that `update` can leave them out."""
         self._split(edge for tensor in tensors for edge in (tensor, tensor + 1))
 
-    def assign(self, block: int, slot: Slot) -> None:
-        start, stop = self.blocks[block]
-        self._check(block, slot)
-        self._backend.assign(self.values, start, stop, slot)
-
-    def update(self, block: int, slot: Slot, staleness: int, absent: Collection[int]) -> None:
-        """Apply a gradient. Absent tensors keep their values, their state and their step count."""
+    def require_rules(self) -> None:
         if not self._updates:
-            self._backend.give(slot)
-            raise MismatchError(f"table {self.name!r} has no rule; give a worker an optimizer=")
-        self._check(block, slot)
-        launches, version = [], self.versions[block]
-        for run in self._runs[block]:
-            if run.tensor not in absent:
-                run.steps += 1
-                launches.append(self._updates[run.tensor].launch(run, version, staleness))
-        start, stop = self.blocks[block]
-        self._backend.update(self.values, start, stop, slot, launches)
+            raise MismatchError(
+                f"table {self.name!r} has no rule; give a worker an optimizer=, such as "
+                "aps.SGD(lr=0.1), or aps.Assign() to store what is pushed"
+            )
 
-    def fetch(self, block: int, deliver: Callable[[int, int, memoryview], None]) -> None:
-        """Call `deliver(block, version, bytes)`, now or later, with the block as it is now."""
-        start, stop = self.blocks[block]
-        version, encode = self.versions[block], self._codec.encode
-        self._backend.fetch(self.values, start, stop, lambda v: deliver(block, version, encode(v)))
-
-    def _check(self, block: int, slot: Slot) -> None:
+    def decode(self, block: int, slot: Slot) -> None:
+        """Turn the bytes in `slot` into values, and refuse them unless all are finite."""
         start, stop = self.blocks[block]
         values = slot.array(self.layout.master)
-        if not self._codec.decode(values, stop - start):
+        if not self.codec.decode(values, stop - start):
             first = start + int(np.isfinite(values[: stop - start]).argmin())
-            self._backend.give(slot)
             raise NonFiniteError(
                 f"tensor {self.layout.names[self._tensor_at(first)]!r} of table {self.name!r} "
                 "was sent NaN or infinity, and that block was left as it was; "
                 "keep check_finite on to refuse such a write whole"
             )
+
+    def encoded(self, block: int, slot: Slot) -> bytes:
+        """The reverse of `decode`."""
+        start, stop = self.blocks[block]
+        return bytes(self.codec.encode(slot.array(self.layout.master)[: stop - start]))
+
+    def assign(self, block: int, slot: Slot) -> None:
+        self._backend.assign(self.changing(block), *self.blocks[block], slot)
+
+    def update(self, block: int, slot: Slot, staleness: int, absent: Collection[int]) -> None:
+        launches = self.launches(block, staleness, absent)
+        self._backend.update(self.changing(block), *self.blocks[block], slot, launches)
+
+    def launches(self, block: int, staleness: int, absent: Collection[int]) -> list[Launch]:
+        """A step of the rules. Absent tensors keep their values, state and step count."""
+        launches, version = [], self.versions[block]
+        for run in self._runs[block]:
+            if run.tensor not in absent:
+                run.steps += 1
+                launches.append(self._updates[run.tensor].launch(run, version, staleness))
+        return launches
+
+    def changing(self, block: int) -> Array:
+        """The values, for a change to this block. A snapshot gets its copy first."""
+        if self._saved is not None and block not in self._saved:
+            self._saved[block] = self._backend.copy(self.values, *self.blocks[block])
+        return self.values
+
+    def mark(self) -> None:
+        """Keep the values of this moment, until `unmark`."""
+        self._saved, self._marked_version = {}, min(self.versions, default=0)
+
+    def unmark(self) -> None:
+        self._saved = None
+
+    def fetch(self, block: int, deliver: Deliver, *, marked: bool = False) -> None:
+        """Call `deliver(block, version, bytes)`, now or later, with the block as it is now.
+
+        With `marked`, it is the block as it was at the mark.
+        """
+        values, (start, stop) = self.values, self.blocks[block]
+        version, encode = self.versions[block], self.codec.encode
+        if marked and self._saved is not None:
+            version = self._marked_version
+            if block in self._saved:
+                values, start, stop = self._saved[block], 0, stop - start
+        self._backend.fetch(values, start, stop, lambda v: deliver(block, version, encode(v)))
 
     def _tensor_at(self, position: int) -> int:
         return self.layout.tensor_at(self.shard.offset + position)

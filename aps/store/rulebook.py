@@ -21,6 +21,19 @@ class Rulebook:
         rules = {pattern: self._build(spec, layout.dtype) for pattern, spec in patterns.items()}
         return choose(rules, layout.names)
 
+    def suggest(self, patterns: Mapping[str, RuleSpec] | None, layout: Layout) -> list[Rule]:
+        """The same for a default, which passes over integers that it can't train."""
+        if not patterns:
+            return []
+        kinds = [self._kinds.get(spec.kind) for spec in choose(patterns, layout.names)]
+        if layout.dtype in INTEGERS and not all(kind and kind.takes_integers for kind in kinds):
+            return []
+        return choose({p: self._build(s, "float32") for p, s in patterns.items()}, layout.names)
+
+    def require(self, patterns: Mapping[str, RuleSpec]) -> None:
+        for spec in patterns.values():
+            self._build(spec, "float32")
+
     def _build(self, spec: RuleSpec, dtype: str) -> Rule:
         if spec.kind not in self._kinds:
             raise MismatchError(
@@ -36,6 +49,16 @@ class Rulebook:
                 "give servers and workers the same version of it"
             )
         return kind(**spec.hyper)
+
+
+def require_same_kinds(name: str, layout: Layout, old: Sequence[Rule], new: Sequence[Rule]) -> None:
+    """A rule can't take over another's state. `Assign` has none, and gives way to any."""
+    for tensor, ours, theirs in zip(layout.names, old, new, strict=False):
+        if ours.kind not in (theirs.kind, "Assign"):
+            raise MismatchError(
+                f"tensor {tensor!r} of table {name!r} is updated by {ours.kind}, but this client "
+                f"asks for {theirs.kind}; use the same rule, or another table="
+            )
 
 
 def configured(

@@ -1,38 +1,41 @@
-"""A server's shards and the sessions that may use them, as the lead's events leave them."""
+"""A server's tables and the sessions that may use them, as the lead's events leave them."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from aps import shards
+from aps.consistency import Bounded, Sync
 from aps.errors import LimitError, MismatchError, ProtocolError
 from aps.kernels.base import Backend
 from aps.kernels.source import Variant
-from aps.layout import Layout
+from aps.layout import INTEGERS, Layout
 from aps.protocol import messages as m
 from aps.rules import Rule
+from aps.store import accumulator, elastic
 from aps.store.cursor import Cursor
 from aps.store.dense import DenseShard, state_places
-from aps.store.rulebook import Rulebook, configured
+from aps.store.fence import Fence
+from aps.store.rulebook import Rulebook, configured, require_same_kinds
+from aps.store.table import Table
+
+LAGGARDS = 6  # enough to name a few, and to show that there are more
 
 
 @dataclass
-class Session:
-    readonly: bool
-    cursors: dict[int, Cursor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Needs:
-    """What must be compiled before a change is made, so that making it never stalls the loop."""
+    """What a change would take. Compiling it first means that making it never stalls the loop."""
 
-    dtype: str
-    variants: frozenset[Variant]
+    memory: int = 0
+    dtypes: set[str] = field(default_factory=set)
+    variants: set[Variant] = field(default_factory=set)
 
-    @classmethod
-    def of(cls, layout: Layout, rules: list[Rule]) -> "Needs":
-        return cls(layout.dtype, frozenset(Variant.of(rule, layout.master) for rule in set(rules)))
+    def add(self, layout: Layout, rules: Iterable[Rule], memory: int) -> None:
+        self.memory += memory
+        self.dtypes.add(layout.dtype)
+        self.variants |= {Variant.of(rule, layout.master) for rule in set(rules)}
 
     def compile(self, backend: Backend) -> None:
-        backend.codec(self.dtype)
+        for dtype in self.dtypes:
+            backend.codec(dtype)
         for variant in self.variants:
             backend.kernel(variant)
 
@@ -41,106 +44,211 @@ class Store:
     def __init__(self, backend: Backend, rulebook: Rulebook, max_memory: int) -> None:
         self.backend = backend
         self.index, self.servers = 0, 1  # this server's place in its job
-        self.shards: dict[int, DenseShard] = {}
-        self.sessions: dict[int, Session] = {}
+        self.tables: dict[int, Table] = {}
+        self.sessions: dict[int, bool] = {}  # is it a reader?
+        self.on_cut: Callable[[], None] = lambda: None  # there is news of one for the lead
         self._rulebook, self._max_memory = rulebook, max_memory
-        self._initialisers: dict[int, int] = {}  # by table, until it is ready
-        self._named: dict[str, DenseShard] = {}
+        self._named: dict[str, Table] = {}
+        self._rosters: dict[str, m.Roster] = {}  # by group
+        self._defaults: dict[str, m.Patterns] = {}
+        self._cutting: Table | None = None
+        self._charged: dict[int, int] = {}  # bytes, by table
         self._used = 0
 
-    def check(self, change: m.Table | m.Configure) -> Needs:
+    def check(self, change: m.Table | m.Change, home: int | None = None) -> Needs:
         """Raise if this server couldn't make the change. Nothing changes either way."""
-        if isinstance(change, m.Configure):
-            shard = self._shard(change.table)
-            name, layout, rules = shard.name, shard.layout, self._configured(change)
+        needs = Needs()
+        if isinstance(change, m.Table) and change.name not in self._named:
+            rules, layout = self._first_rules(change), change.layout
+            # Until the lead has chosen its home, a whole table needs no room.
+            size = self._part(layout, home) * (home is not None or not change.whole)
+            arrays = 1 + len(state_places(rules)) + isinstance(change.consistency, Sync)
+            needs.add(layout, rules, arrays * size)
+            if isinstance(change.consistency, Sync):
+                needs.variants.update(accumulator.variants(layout))
+        elif isinstance(change, m.Equip):
+            self._check_equipment(self.table(change.table), change.use, needs)
         else:
-            name, layout = change.name, change.layout
-            rules = self._rulebook.assign(change.rules, layout) if change.rules else []
-        known = self._named.get(name)
-        # A joiner's idea of a table is the lead's to judge, and its rules replace none.
-        if not known or isinstance(change, m.Configure) or not known.rules:
-            self._check_room(name, known.layout if known else layout, rules)
-        return Needs.of(layout, rules)
+            for table, rules in self._new_rules(change).items():
+                places = set(state_places(rules)) - set(table.shard.state)
+                needs.add(table.shard.layout, rules, len(places) * int(table.shard.values.nbytes))
+        if needs.memory > (free := self._max_memory - self._used):
+            what = f"table {change.name!r}" if isinstance(change, m.Table) else "that change"
+            raise LimitError(
+                f"{what} needs {needs.memory:,} bytes here for values and state, and "
+                f"{free:,} of {self._max_memory:,} are free; add servers or raise --max-memory"
+            )
+        return needs
 
     def apply(self, event: m.Event) -> None:
         match event:
             case m.Admitted():
-                self.sessions[event.session] = Session(event.readonly)
+                self.sessions[event.session] = event.readonly
             case m.Ended():
-                for cursor in self.sessions.pop(event.session).cursors.values():
-                    cursor.abandon()
+                del self.sessions[event.session]
+                for table in self.tables.values():
+                    table.forget(event.session)
+            case m.Roster():
+                self._rosters[event.group] = event
+                for table in self._of_group(event.group):
+                    self._call_roll(table)
             case m.Declared():
                 self._declare(event)
             case m.Ready():
-                self._open(event.table)
-            case m.Dropped() if event.table in self.shards:
-                shard = self.shards.pop(event.table)
-                del self._named[shard.name], self._initialisers[event.table]
-                self._used -= shard.nbytes
+                self._open(self.table(event.table))
+            case m.Dropped() if event.table in self.tables:
+                del self._named[self.tables.pop(event.table).shard.name]
+                self._used -= self._charged.pop(event.table)
             case m.Ruled():
-                shard = self._shard(event.table)
-                self._set_rules(shard, self._rulebook.assign(event.rules, shard.layout))
-            case m.Configure():
-                self._set_rules(self._shard(event.table), self._configured(event))
+                table = self.table(event.table)
+                self._set_rules(m.Table(table.shard.name, table.shard.layout, event.rules))
+                table.own_rules = True
+            case m.Configure() | m.Default():
+                self._set_rules(event)
+            case m.Equip():
+                self._equip(self.table(event.table), event.use)
+            case m.Hold() | m.Mark() | m.Uncut():
+                self._cut(event)
 
-    def cursor(self, session: int, table: int) -> Cursor:
-        member = self.sessions[session]
-        if table not in member.cursors:
-            shard, initialiser = self._shard(table), self._initialisers.get(table)
-            if initialiser not in (None, session) or not shard.blocks:
-                raise ProtocolError(f"table {shard.name!r} has nothing here for this session")
-            member.cursors[table] = Cursor(
-                table, shard, readonly=member.readonly, initial=initialiser is not None
+    def table(self, table: int) -> Table:
+        if table not in self.tables:
+            raise ProtocolError(f"there is no table number {table}")
+        return self.tables[table]
+
+    def cursor(self, session: int, table: Table) -> Cursor:
+        if session not in table.cursors:
+            if table.initialiser not in (None, session) or not table.shard.blocks:
+                raise ProtocolError(f"table {table.shard.name!r} has nothing here for this session")
+            table.cursors[session] = Cursor(
+                session, self.sessions[session], bool(table.initialiser)
             )
-        return member.cursors[table]
+        return table.cursors[session]
 
-    def ready(self, table: int) -> bool:
-        return table not in self._initialisers
+    def skip_rounds(self, session: int, rounds: Mapping[int, int]) -> dict[int, int]:
+        """Move a session up to these rounds. Return how many it has passed, by table."""
+        passed = {}
+        for table in self.tables.values():
+            if table.rounds and session in table.rounds.places:
+                table.rounds.skip(session, rounds.get(table.id, 0))
+                table.changed()
+                passed[table.id] = table.rounds.completed(session)
+        return passed
+
+    def hold_ups(self) -> list[m.HoldUp]:
+        """One round for each session that is waiting for any."""
+        found, seen = [], set[int]()
+        for table in self.tables.values() if self._rosters else ():
+            if table.rounds:
+                number, waiting, laggards = table.rounds.hold_up()
+                if waiting := [session for session in waiting if session not in seen]:
+                    seen.update(waiting)
+                    found.append(m.HoldUp(table.shard.name, number, waiting, laggards[:LAGGARDS]))
+        return found
+
+    def cut_report(self) -> m.CutReport | None:
+        table = self._cutting
+        return table.fence.report(table.cursors) if table and table.fence else None
 
     def _declare(self, event: m.Declared) -> None:
         name, layout = event.table.name, event.table.layout
-        rules = self._rulebook.assign(event.table.rules, layout) if event.table.rules else []
-        self._check_room(name, layout, rules)
-        shard = DenseShard(name, layout, self._part(layout), self.backend)
-        shard.set_rules(rules)
-        self.shards[event.id] = self._named[name] = shard
-        self._initialisers[event.id] = event.initialiser
-        self._used += shard.nbytes
+        self.check(event.table, event.home)
+        part = layout.shards(self.servers, event.home)[self.index]
+        table = Table(event, DenseShard(name, layout, part, self.backend), self.backend)
+        table.shard.set_rules(self._first_rules(event.table))
+        self.tables[event.id] = self._named[name] = table
+        self._charge(table)
+        self._call_roll(table)
 
-    def _open(self, table: int) -> None:
+    def _open(self, table: Table) -> None:
         """Serve a table, but only if its initialiser really did send every block."""
-        shard = self._shard(table)
-        cursor = self.sessions[self._initialisers[table]].cursors.get(table)
-        if shard.blocks and not (cursor and cursor.sequence > 1 and not cursor.refused):
-            raise ProtocolError(f"table {shard.name!r} was never given all its first values")
-        del self._initialisers[table]
+        cursor = table.cursors.get(table.initialiser or 0)
+        if table.shard.blocks and not (cursor and cursor.sequence > 1 and not cursor.refused):
+            raise ProtocolError(f"table {table.shard.name!r} was never given all its first values")
+        table.initialiser = None
 
-    def _set_rules(self, shard: DenseShard, rules: list[Rule]) -> None:
-        before = shard.nbytes
-        shard.set_rules(rules)
-        self._used += shard.nbytes - before
+    def _call_roll(self, table: Table) -> None:
+        if table.rounds and (roster := self._rosters.get(table.group)):
+            table.rounds.call(roster.working, short=roster.short)
+            table.changed()
 
-    def _configured(self, change: m.Configure) -> list[Rule]:
-        shard = self._shard(change.table)
-        if not shard.rules:
-            raise MismatchError(f"table {shard.name!r} has no rule; give a worker an optimizer=")
-        return configured(shard.rules, shard.layout.names, change.pattern, change.hyper)
+    def _cut(self, event: m.Hold | m.Mark | m.Uncut) -> None:
+        if isinstance(event, m.Hold):
+            self._cutting = self.table(event.table)
+            self._cutting.fence = Fence(event.cut, self.on_cut)
+            self.on_cut()
+        elif (table := self._cutting) and table.fence:
+            if isinstance(event, m.Mark):
+                writers = self.sessions if table.shard.blocks else ()
+                table.fence.owed = {s: last for s, last in event.owed.items() if s in writers}
+            else:
+                self._cutting = table.fence = None
+                table.shard.unmark()
+            table.changed()
 
-    def _check_room(self, name: str, layout: Layout, rules: list[Rule]) -> None:
-        known = self._named.get(name)
-        arrays = 1 + len({*state_places(rules), *(known.state if known else ())})
-        needed = arrays * self._part(layout).size * layout.master.itemsize
-        free = self._max_memory - self._used + (known.nbytes if known else 0)
-        if needed > free:
-            raise LimitError(
-                f"table {name!r} needs {needed:,} bytes here with its rule's state, and "
-                f"{free:,} of {self._max_memory:,} are free; add servers or raise --max-memory"
-            )
+    def _check_equipment(self, table: Table, use: str, needs: Needs) -> None:
+        name, layout = table.shard.name, table.shard.layout
+        if layout.dtype in INTEGERS:
+            raise MismatchError(f"table {name!r} is {layout.dtype}, and {use}() needs floats")
+        if isinstance(table.mode, Bounded if use == "average" else Sync):
+            other = "Sync()" if use == "average" else "Bounded()"
+            raise MismatchError(f"table {name!r} is {table.mode}; {use}() needs Async() or {other}")
+        if use == "exchange":
+            needs.variants.add(elastic.variant(layout))
+        elif not table.accumulator:
+            needs.memory += int(table.shard.values.nbytes)
+            needs.variants.update(accumulator.variants(layout))
 
-    def _part(self, layout: Layout) -> shards.Shard:
-        return shards.split(layout.size, self.servers)[self.index]
+    def _equip(self, table: Table, use: str) -> None:
+        if use == "exchange" and table.shard.blocks:
+            table.elastic = table.elastic or elastic.Elastic(table.shard, self.backend)
+        elif use == "average" and not table.rounds:
+            table.accumulate()
+            self._charge(table)
+            self._call_roll(table)
 
-    def _shard(self, table: int) -> DenseShard:
-        if table not in self.shards:
-            raise ProtocolError(f"there is no table number {table}")
-        return self.shards[table]
+    def _first_rules(self, table: m.Table) -> list[Rule]:
+        if table.rules:
+            return self._rulebook.assign(table.rules, table.layout)
+        return self._rulebook.suggest(self._defaults.get(table.group), table.layout)
+
+    def _new_rules(self, change: m.Table | m.Configure | m.Default) -> dict[Table, list[Rule]]:
+        """The tables whose rules this would change, each with what they would be."""
+        if isinstance(change, m.Configure):
+            table = self.table(change.table)
+            table.shard.require_rules()
+            names = table.shard.layout.names
+            return {table: configured(table.shard.rules, names, change.pattern, change.hyper)}
+        if isinstance(change, m.Default):
+            self._rulebook.require(change.rules)
+            tables = [table for table in self._of_group(change.group) if not table.own_rules]
+            new = {t: self._rulebook.suggest(change.rules, t.shard.layout) for t in tables}
+        else:
+            # A joiner's idea of a table is the lead's to judge, and its rules replace none.
+            table = self._named[change.name]
+            layout, patterns = table.shard.layout, None if table.own_rules else change.rules
+            new = {table: self._rulebook.assign(patterns, layout)} if patterns else {}
+        for table, rules in new.items():
+            require_same_kinds(table.shard.name, table.shard.layout, table.shard.rules, rules)
+        return {table: rules for table, rules in new.items() if rules}
+
+    def _set_rules(self, change: m.Table | m.Configure | m.Default) -> None:
+        if isinstance(change, m.Default) and change.weak and change.group in self._defaults:
+            return
+        for table, rules in self._new_rules(change).items():
+            table.shard.set_rules(rules)
+            self._charge(table)
+        if isinstance(change, m.Default):
+            self._defaults[change.group] = change.rules
+
+    def _charge(self, table: Table) -> None:
+        arrays = 1 + len(table.shard.state) + bool(table.accumulator)
+        memory = arrays * int(table.shard.values.nbytes)
+        self._used += memory - self._charged.get(table.id, 0)
+        self._charged[table.id] = memory
+
+    def _part(self, layout: Layout, home: int | None) -> int:
+        """This server's bytes of one array."""
+        return layout.shards(self.servers, home)[self.index].size * layout.master.itemsize
+
+    def _of_group(self, group: str) -> list[Table]:
+        return [table for table in self.tables.values() if table.group == group]

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 from aps.address import Address
-from aps.errors import ApsError, UnavailableError
+from aps.errors import ApsError, StoppedError
 from aps.protocol import frames
 from aps.protocol.messages import Heartbeat, Hello, Message, Refusal, Stopped
 from aps.transport.lasting import Lasting
@@ -56,7 +56,7 @@ class Channel(Lasting):
         elif isinstance(body, Refusal):
             self.fail(body.error(self.address))
         elif isinstance(body, Stopped):
-            self.fail(UnavailableError(f"server {self.address} was stopped, so the job is over"))
+            self.fail(StoppedError(f"server {self.address} was stopped, so the job is over"))
         else:
             self._on_notice(body)
 

@@ -173,6 +173,8 @@ class Stream:
 def _tune(sock: socket.socket) -> None:
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # What waits in the kernel can't be overtaken, so let it hold only a block that it hasn't sent.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limits.BLOCK_BYTES)
     # Within one host nothing is congested, and BBR's pacing would cost a large step a third.
     with contextlib.suppress(OSError):
         if sys.platform == "linux" and sock.getsockname()[0] == sock.getpeername()[0]:

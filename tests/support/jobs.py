@@ -60,6 +60,21 @@ class Job:
         await client.start()
         return client
 
+    async def crew(self, count, size, **options):
+        """Workers named w0, w1…, with float32 `param` and `grad` as attributes. w0's grad is 1."""
+        workers = []
+        for rank in range(count):
+            param, grad = zeros(size), ones(size) + rank
+            ps = await self.join(param, grad, **{"workers": count, "name": f"w{rank}", **options})
+            ps.param, ps.grad = param, grad
+            workers.append(ps)
+        return workers
+
+    async def store(self, make=aps.KVStore, **options):
+        self._clients.append(store := make(**{"address": self.address, **options}))
+        await store.start()
+        return store
+
     async def read(self, like, **options):
         """The table's values, as a new reader finds them."""
         if isinstance(like, dict):
@@ -72,18 +87,16 @@ class Job:
 
 async def members(address):
     """The job's clients by name, as the lead sees them."""
-    try:
-        description = await ask_once(parse(address)[0], Describe(), 10 * MOMENT)
-    except aps.errors.ProtocolError:  # nobody has come yet
-        return {}
+    description = await ask_once(parse(address)[0], Describe(), 10 * MOMENT)
     return {member.name: member for member in description.members}
 
 
-async def until_waiting(address, name):
+async def until_waiting(address, name, words=""):
     """Wait until the lead says that `name` is waiting, and return what for."""
 
     async def waiting():
-        return getattr((await members(address)).get(name), "waiting", None)
+        text = getattr((await members(address)).get(name), "waiting", None)
+        return text and words in text and text
 
     return await eventually(waiting)
 

@@ -1,0 +1,114 @@
+"""The flat-buffer client, its controller and its algorithms, without `await`."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from aps import client, controller
+from aps.algorithms import Algorithm, Cadence
+from aps.binding import Work
+from aps.blocking.facade import Facade
+from aps.errors import UsageError
+from aps.plan import Order, Plan
+from aps.protocol.frames import ASSIGN, GRAD
+
+
+class Client(Facade):
+    """`aps.Client`, with the same options and methods.
+
+    `send_grad`, `send_param` and `recv_param` only queue, and `wait()` completes them.
+    Everything else blocks and returns its value.
+    """
+
+    def __init__(self, param: Any, grad: Any = None, **options: Any) -> None:
+        self._client = client.Client(param, grad, **options)
+        self._binding = self._client._binding
+        super().__init__(self._client)
+
+    @property
+    def version(self) -> int:
+        return self._client.version
+
+    @property
+    def staleness(self) -> int:
+        return self._client.staleness
+
+    def send_grad(self) -> None:
+        self._queue(self._binding.push(GRAD))
+
+    def send_param(self) -> None:
+        self._queue(self._binding.push(ASSIGN))
+
+    def recv_param(self) -> None:
+        self._queue(self._binding.pull())
+
+    def step(self) -> None:
+        self._call(self._binding.step())
+
+    def reset(self, param: Any, grad: Any = None) -> None:
+        self._binding.reset(param, grad)
+
+    def exchange(self, alpha: float, *, server_alpha: float | None = None) -> None:
+        self._call(self._binding.exchange(alpha, server_alpha))
+
+    def average(self, weight: float = 1.0) -> None:
+        self._call(self._binding.average(weight))
+
+    def snapshot(self) -> int:
+        return self._call(self._binding.snapshot())
+
+    def follow(self) -> Iterator[int]:
+        version: int | None = self.snapshot()
+        while version is not None:
+            yield version
+            version = self._call(self._binding.newer(version))
+
+    def configure(self, pattern: str = "*", **hyper: Any) -> None:
+        self._call(partial(self._binding.configure, pattern, hyper))
+
+    def controller(self, plan: Plan) -> "Controller":
+        return Controller(self, self._call(partial(self._client.controller, plan)))
+
+    def _starter(self) -> Work[None]:
+        return self._binding.start()
+
+
+class Controller:
+    """`for order in controller`."""
+
+    def __init__(self, owner: Client, inner: controller.Controller) -> None:
+        self._call, self._inner = owner._call, inner
+
+    @property
+    def batches_per_second(self) -> float:
+        return self._inner.batches_per_second
+
+    def next(self) -> Order | None:
+        return self._call(self._inner.next)
+
+    def done(self) -> None:
+        self._call(self._inner.done)
+
+    def epoch(self) -> tuple[int, int]:
+        return self._call(self._inner.epoch)
+
+    def __iter__(self) -> Iterator[Order]:
+        return iter(self.next, None)
+
+
+class Stepper:
+    """`aps.Stepper`, for a blocking client."""
+
+    def __init__(self, client: Client, algorithm: Algorithm) -> None:
+        if not isinstance(client, Client):
+            raise UsageError("this Stepper takes an aps.blocking.Client; there is aps.Stepper too")
+        self._call, self._cadence = client._call, Cadence(client._binding, algorithm)
+
+    def step(self) -> bool:
+        if work := self._cadence.step():
+            self._call(work)
+        return bool(work)
+
+    def finish(self) -> None:
+        if work := self._cadence.finish():
+            self._call(work)

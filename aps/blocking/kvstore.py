@@ -1,0 +1,57 @@
+"""The key-value store without `await`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from aps.blocking.facade import Facade
+from aps.coq import Operation
+from aps.keys import store
+from aps.keys.values import several
+from aps.options import Optimizer
+from aps.protocol.frames import ASSIGN, GRAD
+
+
+class KVStore(Facade):
+    """`aps.KVStore`, with the same options and methods.
+
+    `push`, `pushpull` and `pull(out=)` only queue, and `wait()` completes them. Everything else
+    blocks and returns its value.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._wrap(store.KVStore(**options))
+
+    def init(self, key: Any, value: Any, optimizer: Optimizer | None = None) -> None:
+        self._call(self._ring.init(key, value, optimizer))
+
+    def set_optimizer(self, optimizer: Optimizer) -> None:
+        self._call(partial(self._store.set_optimizer, optimizer))
+
+    def push(self, key: Any, value: Any, *, priority: int = 0) -> None:
+        self._queue(self._ring.call(self._ring.writes(GRAD, key, value), priority))
+
+    def assign(self, key: Any, value: Any, *, priority: int = 0) -> None:
+        self._complete(self._ring.call(self._ring.writes(ASSIGN, key, value), priority))
+
+    def pull(self, key: Any, out: Any = None, *, priority: int = 0) -> Any:
+        pull = self._ring.call(self._ring.pulls(key, out), priority, as_list=several(key))
+        return self._complete(pull) if out is None else self._queue(pull)
+
+    def pushpull(self, key: Any, value: Any, out: Any = None, *, priority: int = 0) -> None:
+        self._queue(self._ring.call(self._ring.both(key, value, out), priority))
+
+    def broadcast(self, key: Any, value: Any, out: Any, *, priority: int = 0) -> None:
+        pull = self._ring.call(self._ring.pulls(key, out), priority)
+        self.init(key, value)
+        self._complete(pull)
+
+    def _wrap(self, inner: store.KVStore) -> None:
+        super().__init__(inner)
+        self._store, self._ring = inner, inner._ring
+
+    def _complete(self, put: Callable[[], Operation]) -> Any:
+        async def work() -> Any:
+            return await put()
+
+        return self._call(work)

@@ -1,0 +1,125 @@
+"""A plan's batches, handed to whichever worker asks. Batches count on across epochs here."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from aps.errors import MismatchError
+from aps.plan import Plan
+from aps.protocol import messages as m
+
+
+@dataclass
+class Seat:
+    """A worker that takes orders."""
+
+    adjust: bool
+    batches: range = range(0)  # its unfinished order, if that is to train
+    validating: int | None = None  # or this epoch's validation
+    request: int | None = None  # that waits for an order
+    number: int = 0  # of its latest order
+    told: m.Told | None = None  # that order, for a request that is repeated
+
+
+class Controller:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.seats: dict[int, Seat] = {}  # by session. The first validates.
+        self._total = plan.epochs * plan.batches_per_epoch
+        self._first = self._given = self._done = plan.start_epoch * plan.batches_per_epoch
+        self._returned: deque[range] = deque()
+        self._validations: deque[int] = deque()
+        self._seconds = 0.0
+
+    @property
+    def finished(self) -> bool:
+        validating = any(seat.validating for seat in self.seats.values())
+        return self._done == self._total and not self._validations and not validating
+
+    @property
+    def progress(self) -> m.Progress:
+        rate = (self._done - self._first) / max(self._seconds, 0.1)
+        epoch = self._done // self.plan.batches_per_epoch
+        return m.Progress(epoch, self.plan.epochs, len(self.seats), rate)
+
+    def follows(self, plan: Plan) -> bool:
+        """Is this the same work? A worker that restarts may have its own idea of where it is."""
+        return replace(plan, start_epoch=0) == replace(self.plan, start_epoch=0)
+
+    def require(self, plan: Plan) -> None:
+        if not self.follows(plan):
+            raise MismatchError(
+                f"the controller is part of the way through {self.plan}, but this worker brings "
+                f"{plan}; give every worker the same plan"
+            )
+
+    def consult(self, session: int, request: int, body: m.Consult) -> m.Told | None:
+        """The answer, unless `orders` is to give it."""
+        if session not in self.seats:
+            self.seats[session] = Seat(adjust=False)
+            self._regrouped()
+        seat = self.seats[session]
+        if body.wish == "look":
+            return m.Told(self.progress)
+        if body.number == seat.number and seat.told:  # its answer was lost
+            return seat.told
+        self._complete(seat)
+        if body.wish == "done":
+            return m.Told(self.progress)
+        seat.request, seat.number, seat.told = request, body.number, None
+        return None
+
+    def orders(self) -> list[tuple[int, int, m.Told]]:
+        """Answer every waiting request that can be: (session, request, order)."""
+        answers = []
+        for place, (session, seat) in enumerate(self.seats.items()):
+            if seat.request is not None and (told := self._order(seat, validator=not place)):
+                answers.append((session, seat.request, told))
+                seat.request, seat.told = None, told
+        return answers
+
+    def dismiss(self, session: int) -> None:
+        """Hand on whatever the worker had not finished."""
+        if seat := self.seats.pop(session, None):
+            if seat.batches:
+                self._returned.append(seat.batches)
+            if seat.validating:
+                self._validations.appendleft(seat.validating)
+            self._regrouped()
+
+    def tick(self, seconds: float) -> None:
+        if self.seats and self._first < self._given and self._done < self._total:
+            self._seconds += seconds
+
+    def _complete(self, seat: Seat) -> None:
+        before = self._done // self.plan.batches_per_epoch
+        self._done += len(seat.batches)
+        seat.batches, seat.validating = range(0), None
+        if (epoch := self._done // self.plan.batches_per_epoch) > before:
+            self._validations.append(epoch)
+            for each in self.seats.values():
+                each.adjust = True
+
+    def _regrouped(self) -> None:
+        for seat in self.seats.values() if self._done < self._total else ():
+            seat.adjust = True
+
+    def _order(self, seat: Seat, *, validator: bool) -> m.Told | None:
+        progress, per_epoch = self.progress, self.plan.batches_per_epoch
+        if validator and self._validations:
+            seat.validating = self._validations.popleft()
+            return m.Told(progress, "validate", seat.validating)
+        if seat.adjust:
+            seat.adjust = False
+            return m.Told(progress, "adjust", progress.epoch)
+        if self._returned:
+            seat.batches = self._returned.popleft()
+        elif self._given < self._total:
+            count = min(self.plan.batches_per_order, per_epoch - self._given % per_epoch)
+            seat.batches, self._given = range(self._given, self._given + count), self._given + count
+        else:
+            # Workers stay until all is done, in case one dies with its part unfinished.
+            return m.Told(progress) if self.finished else None
+        epoch, first = divmod(seat.batches.start, per_epoch)
+        return m.Told(progress, "train", epoch, (first, first + len(seat.batches)))

@@ -1,0 +1,135 @@
+"""Cuts, one at a time, each shared by all who had asked for that table when it began."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from aps.protocol import messages as m
+
+HOLD_SECONDS = 1.0  # without progress, while writers are held back
+READ_SECONDS = 5.0  # without progress, while a snapshot is kept
+PAUSES = 0.1, 4.0  # before trying again: the first, and the longest
+
+Asker = tuple[int, int]  # session, request
+
+
+@dataclass
+class Cut:
+    number: int
+    table: int
+    askers: list[Asker]
+    reports: dict[int, m.CutReport] = field(default_factory=dict)  # by server
+    owed: dict[int, int] | None = None
+    taken: m.Taken | None = None
+    idle: float = 0.0
+
+
+class Cuts:
+    """`settling(table)` says whether it has workers, who will bring its shards to one round."""
+
+    def __init__(
+        self,
+        servers: int,
+        decide: Callable[[m.Event], int],
+        answer: Callable[[int, int, m.Message], None],
+        settling: Callable[[int], bool],
+    ) -> None:
+        self._servers, self._decide, self._answer = servers, decide, answer
+        self._settling = settling
+        self._asking: dict[Asker, int] = {}  # the table
+        self._cut: Cut | None = None
+        self._made = 0
+        self._now = 0.0
+        self._retries: dict[int, tuple[float, float, str]] = {}  # by table: when, pause, why
+
+    def ask(self, session: int, request: int, table: int) -> None:
+        if not self._cut or (session, request) not in self._cut.askers:
+            self._asking[session, request] = table
+            self._begin()
+        elif self._cut.taken:
+            self._answer(session, request, self._cut.taken)
+
+    def release(self, session: int, number: int = 0) -> bool:
+        """Forget the session's wishes. Return whether the cut of that number was still kept."""
+        self._asking = {asker: t for asker, t in self._asking.items() if asker[0] != session}
+        if cut := self._cut:
+            cut.askers = [asker for asker in cut.askers if asker[0] != session]
+            if not cut.askers:
+                self._end()
+        return bool(cut and cut.number == number)
+
+    def hear(self, server: int, report: m.CutReport) -> None:
+        if not (cut := self._cut) or cut.number != report.cut:
+            return
+        if report != cut.reports.get(server):
+            moved = server not in cut.reports or report.progress != cut.reports[server].progress
+            cut.reports[server], cut.idle = report, 0.0 if moved else cut.idle
+        reports = cut.reports.values()
+        if cut.owed is None and len(reports) == self._servers:
+            cut.owed = {}
+            for session, last in (pair for report in reports for pair in report.begun.items()):
+                cut.owed[session] = max(cut.owed.get(session, 0), last)
+            self._decide(m.Mark(cut.owed))
+        elif cut.owed is not None and not cut.taken and all(report.marked for report in reports):
+            self._take(cut, [report.state for report in reports if report.state])
+
+    def tick(self, seconds: float) -> None:
+        self._now += seconds
+        if cut := self._cut:
+            cut.idle += seconds
+            if cut.taken and cut.idle > READ_SECONDS:
+                self._end()
+            elif not cut.taken and cut.idle > HOLD_SECONDS:
+                self._retry(cut, "a write that has stalled part of the way")
+        self._begin()
+
+    def waiting(self, session: int) -> str | None:
+        """What keeps the session from its snapshot."""
+        tables = [table for asker, table in self._asking.items() if asker[0] == session]
+        if (cut := self._cut) and not cut.taken and any(s == session for s, _ in cut.askers):
+            tables.append(cut.table)
+        for table in tables:
+            return self._retries[table][2] if table in self._retries else "the cut before it"
+        return None
+
+    def _begin(self) -> None:
+        for table in () if self._cut else self._asking.values():
+            if table not in self._retries or self._retries[table][0] <= self._now:
+                askers = [asker for asker, wanted in self._asking.items() if wanted == table]
+                self._asking = {a: t for a, t in self._asking.items() if t != table}
+                self._made = self._made % 2**31 + 1
+                self._cut = Cut(self._made, table, askers)
+                self._decide(m.Hold(self._made, table))
+                return
+
+    def _take(self, cut: Cut, states: list[m.ShardState]) -> None:
+        if _broken(states):
+            self._retry(cut, "a whole send_param, since the last was cut short")
+        elif len({state.rounds for state in states}) > 1 and self._settling(cut.table):
+            self._retry(cut, "a round that has closed on only some shards")
+        else:
+            self._retries.pop(cut.table, None)
+            versions = [state.version for state in states]
+            cut.taken, cut.idle = m.Taken(cut.number, min(versions), sum(versions)), 0.0
+            for asker in cut.askers:
+                self._answer(*asker, cut.taken)
+
+    def _retry(self, cut: Cut, obstacle: str) -> None:
+        earlier = self._retries.get(cut.table)
+        pause = min(2 * earlier[1], PAUSES[1]) if earlier else PAUSES[0]
+        self._retries[cut.table] = self._now + pause, pause, obstacle
+        self._asking |= dict.fromkeys(cut.askers, cut.table)
+        self._end()
+
+    def _end(self) -> None:
+        self._cut = None
+        self._decide(m.Uncut())
+        self._begin()
+
+
+def _broken(states: Collection[m.ShardState]) -> bool:
+    """Did some shard's latest assignment stop part of the way, or never reach another shard?"""
+    latest = [next(reversed(state.assigned.items())) for state in states if state.assigned]
+    return any(
+        state.torn or any(state.assigned.get(session, 0) < last for session, last in latest)
+        for state in states
+    )

@@ -1,0 +1,39 @@
+"""Whom each session is waiting for, in words."""
+
+from collections.abc import Mapping, Sequence
+
+from aps.control.group import Group, Member
+from aps.protocol.messages import HoldUp
+
+NAMED = 5
+
+
+class Waits:
+    def __init__(self, members: Mapping[int, Member]) -> None:
+        self._members = members
+        self._hold_ups: dict[int, dict[int, HoldUp]] = {}  # by server, then session
+
+    def hear(self, server: int, hold_ups: Sequence[HoldUp]) -> None:
+        self._hold_ups[server] = {session: each for each in hold_ups for session in each.waiting}
+
+    def of(self, member: Member) -> str | None:
+        group = member.group
+        if member.barrier > group.barriers:
+            return f"at a barrier for {_listed(group, group.laggards())}"
+        if group.awaits_order(member.session):
+            seats = group.controllers[-1].seats
+            busy = [self._members[s].name for s, seat in seats.items() if seat.request is None]
+            return f"for an order, until the work of {_listed(None, busy)} is done"
+        for hold_ups in self._hold_ups.values():
+            if held := hold_ups.get(member.session):
+                names = [self._members[s].name for s in held.laggards if s in self._members]
+                if names or group.missing:
+                    return f"in round {held.round} of {held.table!r} for {_listed(group, names)}"
+        return None
+
+
+def _listed(group: Group | None, names: list[str]) -> str:
+    names = [*names[:NAMED], "others"] if len(names) > NAMED else names.copy()
+    if group and group.missing:
+        names.append(f"{group.missing} of {group.expected} workers that have yet to join")
+    return ", ".join(names)

@@ -1,0 +1,97 @@
+"""The key-value store: one table per key, and calls that name their arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from aps import options
+from aps.consistency import Consistency
+from aps.coq import Operation
+from aps.errors import UsageError
+from aps.keys.ring import Keyring
+from aps.keys.values import several
+from aps.membership import Membership
+from aps.options import Optimizer, Options
+from aps.participant import Participant
+from aps.protocol import messages as m
+from aps.protocol.frames import ASSIGN, GRAD
+from aps.session import Session
+
+
+class KVStore(Participant):
+    """Arrays under int or str keys. It takes `Client`'s options, and `table` names the store.
+
+    Wherever there is a key, there may be a list of keys, with lists of arrays to match. Wherever
+    there is an array, there may be a list of them, one per device. From a call that queues work
+    until that is done, its arrays belong to the store.
+    """
+
+    def __init__(
+        self,
+        *,
+        address: str | Iterable[str] | None = None,
+        table: str = "kvstore",
+        optimizer: Optimizer | None = None,
+        consistency: Consistency | None = None,
+        workers: int | None = None,
+        readonly: bool = False,
+        name: str | None = None,
+        timeout: float = 30.0,
+        check_finite: bool = True,
+        transport: str = "auto",
+    ) -> None:
+        checked = Options.checked(
+            address=address,
+            group=table,
+            consistency=consistency,
+            name=name,
+            readonly=readonly,
+            workers=workers,
+            timeout=timeout,
+            transport=transport,
+        )
+        self._member = Membership(checked)
+        self._ring = Keyring(self._member, check_finite)
+        self._default = options.patterns(optimizer)
+
+    async def start(self) -> None:
+        """Join the job."""
+        await self._member.start(self._begin)
+
+    async def init(self, key: Any, value: Any, optimizer: Optimizer | None = None) -> None:
+        """Make a key. The first worker's value is kept, and the others' are ignored."""
+        await self._ring.init(key, value, optimizer)()
+
+    async def set_optimizer(self, optimizer: Optimizer) -> None:
+        """After queued work, set the rule of every key, now and later, with none of its own."""
+        self._member.require_worker("set an optimizer")
+        rules = options.patterns(optimizer)
+        if not rules:
+            raise UsageError("set_optimizer() needs a rule, such as aps.SGD(lr=0.1)")
+        await self.wait()
+        await self._member.live().change(m.Default(self._member.options.group, rules, weak=False))
+
+    def push(self, key: Any, value: Any, *, priority: int = 0) -> Operation:
+        """Queue a gradient for the key's rule. Devices' arrays are summed, and None is skipped."""
+        return self._ring.call(self._ring.writes(GRAD, key, value), priority)()
+
+    def assign(self, key: Any, value: Any, *, priority: int = 0) -> Operation:
+        """Queue `value` to replace the key's. The rule's state stays."""
+        return self._ring.call(self._ring.writes(ASSIGN, key, value), priority)()
+
+    def pull(self, key: Any, out: Any = None, *, priority: int = 0) -> Operation:
+        """Queue a pull into every array of `out`. Without `out`, awaiting it gives a new array."""
+        return self._ring.call(self._ring.pulls(key, out), priority, as_list=several(key))()
+
+    def pushpull(self, key: Any, value: Any, out: Any = None, *, priority: int = 0) -> Operation:
+        """Queue a push, and behind it a pull into `out`, or else into `value`."""
+        return self._ring.call(self._ring.both(key, value, out), priority)()
+
+    async def broadcast(self, key: Any, value: Any, out: Any, *, priority: int = 0) -> None:
+        """`init`, and then a pull into `out`."""
+        pull = self._ring.call(self._ring.pulls(key, out), priority)
+        await self.init(key, value)
+        await pull()
+
+    async def _begin(self, session: Session) -> None:
+        if self._default and not session.options.readonly:
+            await session.change(m.Default(session.options.group, self._default, weak=True))

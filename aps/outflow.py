@@ -1,0 +1,109 @@
+"""One connection's pulls. A block is copied out only when the socket can take it."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from aps.protocol.frames import DATA, LIVE, REPLIES, pack
+from aps.store.cursor import Cursor
+from aps.store.table import Table
+from aps.transport.tcp import Stream
+
+FETCHES = 4  # blocks that a device may be copying out for one connection
+BYTES_PER_TURN = 4 * 2**20
+
+
+@dataclass(slots=True)
+class Pull:
+    """A cursor too. Block k leaves once the write that it follows has passed block k."""
+
+    table: Table
+    cursor: Cursor
+    follows: int
+    block: int
+    urgency: int
+    ticket: int
+    source: int
+    parked: bool = True
+
+
+class Outflow:
+    """`watch(table)` asks for a `stir` at its next change, and `later()` for another `pump`."""
+
+    def __init__(
+        self, stream: Stream, watch: Callable[[Table], None], later: Callable[[], None]
+    ) -> None:
+        self._stream, self._watch, self._later = stream, watch, later
+        self._pulls: dict[int, Pull] = {}  # by table
+        self._ready: list[tuple[int, int, Pull]] = []  # the most urgent first, then the oldest
+        self._order = itertools.count()
+        self._fetching = 0
+        self._pumping = False
+
+    def add(self, pull: Pull) -> None:
+        """It replaces any earlier pull of its table, which the client has then given up."""
+        self._pulls[pull.table.id] = pull
+        self.stir(pull.table)
+        if len(self._ready) > 2 * len(self._pulls):
+            self._ready = sorted(entry for entry in self._ready if self._wanted(entry[2]))
+
+    def stir(self, table: Table) -> None:
+        """Note that the table's pull may be able to go on."""
+        if (pull := self._pulls.get(table.id)) and pull.parked:
+            pull.parked = False
+            heapq.heappush(self._ready, (-pull.urgency, next(self._order), pull))
+
+    def pump(self) -> None:
+        self._pumping, budget = True, BYTES_PER_TURN
+        while self._ready and not self._stream.blocked and self._fetching < FETCHES:
+            pull = self._ready[0][2]
+            if budget <= 0:
+                self._later()
+                break
+            if self._wanted(pull) and self._available(pull):
+                budget -= pull.table.shard.lengths[pull.block]
+                self._send(pull)
+            else:
+                heapq.heappop(self._ready)
+                pull.parked = True
+        self._pumping = False
+
+    def _wanted(self, pull: Pull) -> bool:
+        return self._pulls.get(pull.table.id) is pull
+
+    def _available(self, pull: Pull) -> bool:
+        table, cursor = pull.table, pull.cursor
+        if not cursor.passed(pull.follows, pull.block):
+            return False  # the peer stirs it after each block that it writes
+        if pull.source == REPLIES:
+            available = pull.block in cursor.replies
+        else:
+            available = pull.source != LIVE or table.readable(cursor.session, pull.block)
+        if not available:
+            self._watch(table)
+        return available
+
+    def _send(self, pull: Pull) -> None:
+        table, block = pull.table, pull.block
+        pull.block += 1
+        if pull.block == len(table.shard.blocks):
+            del self._pulls[table.id]
+        self._fetching += 1
+        if pull.source == REPLIES:
+            version = table.shard.versions[block]
+            self._deliver(pull, block, version, memoryview(pull.cursor.replies[block]))
+            return
+        # A reader that has lost its cut gets live values, and learns of it from the lead.
+        marked = False
+        if (fence := table.fence) and fence.cut == pull.source:
+            marked, fence.progress = True, fence.progress + 1
+        table.shard.fetch(block, partial(self._deliver, pull), marked=marked)
+
+    def _deliver(self, pull: Pull, block: int, version: int, payload: memoryview) -> None:
+        self._fetching -= 1
+        header = pack(DATA, 0, pull.table.id, pull.ticket, block, len(payload), version)
+        self._stream.lend(header, payload)
+        if not self._pumping:
+            self._later()

@@ -1,0 +1,92 @@
+"""The open round's contributions to each block of a shard: gradients, or values to average."""
+
+from dataclasses import dataclass
+
+from aps.errors import MismatchError
+from aps.kernels.base import Array, Backend, Launch, Slot
+from aps.kernels.source import Variant
+from aps.layout import INTEGERS, Layout
+from aps.optimizers import Add, Assign
+from aps.protocol.messages import Terms
+from aps.store.dense import DenseShard
+
+
+def begin_sum(total: float, x: float, weight: float, divisor: float) -> float:
+    return weight * x / divisor
+
+
+def add_to_sum(total: float, x: float, weight: float, divisor: float) -> float:
+    return (total + weight * x) / divisor
+
+
+def variants(layout: Layout) -> list[Variant]:
+    """The kernels that begin a sum, add to it, and copy it."""
+    exact = layout.dtype in INTEGERS
+    formulas = (Assign.formula, Add.formula) if exact else (begin_sum, add_to_sum)
+    return [Variant(formula, (), (), layout.master) for formula in (*formulas, Assign.formula)]
+
+
+@dataclass(slots=True)
+class Tally:
+    averaging: bool
+    absent: frozenset[int]  # from every contribution so far
+    weight: float = 0.0
+    staleness: int = 0
+    begun: bool = False
+    divided: bool = False
+
+
+class Accumulator:
+    def __init__(self, shard: DenseShard, backend: Backend, *, mean: bool) -> None:
+        self._shard, self._backend, self._mean = shard, backend, mean
+        self._exact = shard.layout.dtype in INTEGERS
+        self._sum = backend.zeros(shard.shard.size, shard.layout.master)
+        self._begin, self._add, self._copy = map(backend.kernel, variants(shard.layout))
+        self._tallies: dict[int, Tally] = {}
+
+    def check(self, block: int, terms: Terms) -> None:
+        averaging, name = terms.weight is not None, self._shard.name
+        if (tally := self._tallies.get(block)) and tally.averaging != averaging:
+            raise MismatchError(
+                f"a round of table {name!r} has both a gradient and an average; "
+                "make the same calls on every worker, or put a barrier() between the two"
+            )
+        if self._exact and self._mean:
+            raise MismatchError(f'table {name!r} has integers, so no mean; use Sync(reduce="sum")')
+
+    def add(self, block: int, slot: Slot | None, terms: Terms, staleness: int, last: bool) -> None:
+        """Count a contribution. One with no slot counts as zeros, as it would in an all-reduce."""
+        weight = 1.0 if terms.weight is None else terms.weight
+        if not (tally := self._tallies.get(block)):
+            tally = self._tallies[block] = Tally(terms.weight is not None, terms.absent)
+        elif tally.averaging != (terms.weight is not None):
+            return  # only a block with nothing in it can get past `check` like this
+        tally.weight += weight
+        tally.absent &= terms.absent
+        if slot:
+            start, stop = self._shard.blocks[block]
+            divisor = self._divisor(tally) if last else 1.0  # saves `close` a pass
+            scalars = (0.0, 0.0) if self._exact else (0.0, 0.0, weight, divisor)
+            launch = Launch(self._add if tally.begun else self._begin, start, stop, (), scalars)
+            self._backend.update(self._sum, start, stop, slot, [launch])
+            tally.begun, tally.divided = True, last
+            tally.staleness = max(tally.staleness, staleness)
+
+    def close(self, block: int) -> None:
+        """Apply whatever the block's round has gathered."""
+        shard, tally = self._shard, self._tallies.pop(block, None)
+        if tally and tally.begun and tally.weight:
+            start, stop = shard.blocks[block]
+            total: Array = self._sum[start:stop]
+            if not tally.divided and (divisor := self._divisor(tally)) != 1:
+                divide = Launch(self._begin, start, stop, (), (0.0, 0.0, 1.0, divisor))
+                self._backend.apply(self._sum, start, total, [divide])
+            if tally.averaging:
+                launches = [Launch(self._copy, start, stop, (), (0.0, 0.0))]
+            else:
+                launches = shard.launches(block, tally.staleness, tally.absent)
+            self._backend.apply(shard.changing(block), start, total, launches)
+        shard.versions[block] += 1
+
+    def _divisor(self, tally: Tally) -> float:
+        return tally.weight if tally.weight and (tally.averaging or self._mean) else 1.0

@@ -1,0 +1,179 @@
+"""A table on one server: when each block may be written or read, and what a write does."""
+
+from collections.abc import Callable
+
+from aps.consistency import Async, Bounded, Sync
+from aps.errors import ApsError, ProtocolError
+from aps.kernels.base import Backend, Slot
+from aps.limits import WINDOW
+from aps.protocol import messages as m
+from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD
+from aps.store.accumulator import Accumulator
+from aps.store.cursor import PLAIN, Cursor
+from aps.store.dense import DenseShard
+from aps.store.elastic import Elastic
+from aps.store.fence import Assignments, Fence
+from aps.store.rounds import Rounds
+
+
+class Table:
+    """Whoever must wait leaves a callback in `watchers`, to be called once at the next change."""
+
+    def __init__(self, declared: m.Declared, shard: DenseShard, backend: Backend) -> None:
+        self.id, self.shard, self.group = declared.id, shard, declared.table.group
+        self.home = declared.home
+        self.mode = declared.table.consistency or Async()
+        self.own_rules = bool(declared.table.rules)  # if not, it follows its group's default
+        self.initialiser: int | None = declared.initialiser  # until it is ready
+        self.cursors: dict[int, Cursor] = {}
+        self.watchers: dict[tuple[int, str], Callable[[Table], None]] = {}  # by session and role
+        self.rounds: Rounds | None = None
+        self.accumulator: Accumulator | None = None
+        self.elastic: Elastic | None = None
+        self.fence: Fence | None = None
+        self._backend, self._assignments = backend, Assignments()
+        self._asynchronous = isinstance(self.mode, Async)
+        if isinstance(self.mode, Sync):
+            self.accumulate()
+        elif isinstance(self.mode, Bounded) and shard.blocks:
+            self.rounds = Rounds(len(shard.blocks), self.mode.staleness, lambda block: None)
+
+    def accumulate(self) -> None:
+        """Begin to gather rounds: of every push under Sync, and of averages under Async."""
+        if self.shard.blocks and not self.accumulator:
+            self.accumulator = Accumulator(self.shard, self._backend, mean=self.mode == Sync())
+            self.rounds = Rounds(len(self.shard.blocks), 0, self.accumulator.close)
+
+    def agree(self, cursor: Cursor, terms: m.Terms) -> None:
+        if not all(0 <= tensor < len(self.shard.layout.names) for tensor in terms.absent):
+            raise ProtocolError(f"table {self.shard.name!r} has no such tensors")
+        if terms.weight is not None and not self.accumulator:
+            raise ProtocolError(f"table {self.shard.name!r} is not equipped to average")
+        if terms.sequence == cursor.sequence:
+            cursor.terms = terms
+            self.shard.isolate(terms.absent)
+
+    def admits(self, cursor: Cursor, kind: int, block: int) -> bool:
+        if self.fence and not self.fence.admits(cursor):
+            return False
+        if not (rounds := self.rounds):
+            return True
+        if cursor.session not in rounds.places:  # it is at a barrier, or waits for an order
+            return not self._counts(cursor, kind)
+        # A bounded push may run ahead, since only its pull is promised anything.
+        return not (self.accumulator or kind == EXCHANGE) or rounds.allows(cursor.session, block)
+
+    def readable(self, session: int, block: int) -> bool:
+        return not self.rounds or self.rounds.allows(session, block)
+
+    def write(self, cursor: Cursor, kind: int, slot: Slot | None, seen: int) -> None:
+        """Take the block at the cursor, from a writer that knew of `seen` updates to it."""
+        if kind == EXCHANGE and not (self.elastic and cursor.terms.alphas):
+            raise ProtocolError(f"table {self.shard.name!r} is not equipped to exchange")
+        block, cursor.kind = cursor.block, kind
+        staleness = max(self.shard.versions[block] - seen, 0)
+        cursor.staleness = max(cursor.staleness, staleness) if block else staleness
+        if not block:
+            cursor.replies = {}
+            if kind == ASSIGN:
+                self._assignments.begin(cursor.session)
+        counts = self.rounds and self._counts(cursor, kind)
+        accumulator = self.accumulator if counts else None
+        try:
+            self._check(cursor, slot, accumulator)
+        except ApsError as error:
+            self._refuse(cursor, slot, error)
+        else:
+            self._apply(cursor, slot, staleness, accumulator)
+        if counts and self.rounds:
+            self.rounds.advance(cursor.session, block)
+        self._advance(cursor)
+        if kind == ASSIGN and not cursor.block:
+            self._assignments.complete(cursor.session, cursor.begun)
+        if self.fence and not self.fence.marked:
+            self.fence.progress += 1
+        self.changed()
+
+    def forget(self, session: int) -> None:
+        """Skip the rest of a departed writer's write, so that versions stay in step."""
+        self.watchers = {key: call for key, call in self.watchers.items() if key[0] != session}
+        if cursor := self.cursors.pop(session, None):
+            if cursor.block and cursor.kind == ASSIGN:
+                self._assignments.tear()
+            while cursor.block:
+                self._advance(cursor)
+        if self.fence and self.fence.owed:
+            self.fence.owed.pop(session, None)
+        self.changed()
+
+    def changed(self) -> None:
+        if (fence := self.fence) and not fence.marked and fence.reached(self.cursors):
+            fence.mark(self._state())
+            self.shard.mark()
+        if self.watchers:
+            watchers, self.watchers = self.watchers, {}
+            for watcher in watchers.values():
+                watcher(self)
+
+    def _state(self) -> m.ShardState | None:
+        if not (blocks := len(self.shard.blocks)):
+            return None
+        rounds = self.rounds.closed / blocks if self.rounds and self.accumulator else 0
+        assigned, torn = dict(self._assignments.completed), self._assignments.torn
+        return m.ShardState(self.shard.versions[-1], rounds, assigned, torn)
+
+    def _counts(self, cursor: Cursor, kind: int) -> bool:
+        """Is this write the session's part of a round?"""
+        return kind != ASSIGN and not (self._asynchronous and cursor.terms.weight is None)
+
+    def _check(self, cursor: Cursor, slot: Slot | None, accumulator: Accumulator | None) -> None:
+        if slot:
+            if cursor.kind == GRAD and cursor.terms.weight is None:
+                self.shard.require_rules()
+            self.shard.decode(cursor.block, slot)
+        if accumulator and slot:
+            accumulator.check(cursor.block, cursor.terms)
+
+    def _apply(
+        self, cursor: Cursor, slot: Slot | None, staleness: int, accumulator: Accumulator | None
+    ) -> None:
+        block, terms = cursor.block, cursor.terms
+        if accumulator and self.rounds:
+            if slot or terms.absent:
+                last = self.rounds.awaits_only(cursor.session)
+                accumulator.add(block, slot, terms, staleness, last)
+        elif slot and cursor.kind == GRAD:
+            self.shard.update(block, slot, staleness, terms.absent)
+        elif slot and cursor.kind == ASSIGN:
+            self.shard.assign(block, slot)
+        elif slot and self.elastic and terms.alphas:
+            self.elastic.exchange(block, slot, terms.alphas, self._keeper(cursor))
+
+    def _refuse(self, cursor: Cursor, slot: Slot | None, error: ApsError) -> None:
+        cursor.refused = m.Refused(self.id, cursor.sequence, m.Refusal.of(error))
+        if cursor.kind == ASSIGN:
+            self._assignments.tear()
+        if slot:
+            if cursor.kind == EXCHANGE:  # the worker keeps the values that it had
+                self._keeper(cursor)(self.shard.encoded(cursor.block, slot))
+            self._backend.give(slot)
+
+    def _keeper(self, cursor: Cursor) -> Callable[[bytes], None]:
+        """What keeps this block's reply, which a lost connection may yet ask for again."""
+        replies, block = cursor.replies, cursor.block
+        replies.pop(block - WINDOW, None)  # the client sends this only once it has that
+
+        def keep(reply: bytes) -> None:
+            replies[block] = reply
+            if watcher := self.watchers.pop((cursor.session, "peer"), None):
+                watcher(self)
+
+        return keep
+
+    def _advance(self, cursor: Cursor) -> None:
+        gathered = self.accumulator and self._counts(cursor, cursor.kind)  # a round counts once
+        if not gathered and not (cursor.initial and cursor.sequence == 1):
+            self.shard.versions[cursor.block] += 1
+        cursor.block += 1
+        if cursor.block == len(self.shard.blocks):
+            cursor.sequence, cursor.block, cursor.terms = cursor.sequence + 1, 0, PLAIN
