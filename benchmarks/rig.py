@@ -49,14 +49,12 @@ class Stand(contextlib.ExitStack):
         self.callback(lambda: self.run(client.stop()))
         return client
 
-    def client(self, size, check_finite=False):
+    def client(self, size, **options):
         arrays = np.zeros(size, np.float32), np.resize(PERIOD, size)
-        options = {
-            "address": self.address,
-            "table": secrets.token_hex(4),
-            "optimizer": RULES["sgd"],
-        }
-        return self.start(aps.Client(*arrays, check_finite=check_finite, **options))
+        options = {"table": secrets.token_hex(4), "check_finite": False} | options
+        return self.start(
+            aps.Client(*arrays, address=self.address, optimizer=RULES["sgd"], **options)
+        )
 
     def compare(self, title, steps, seconds=0.2, rounds=40):
         def turn(step):
