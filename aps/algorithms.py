@@ -61,6 +61,11 @@ class Cadence:
         self._binding, self._algorithm = binding, algorithm
         self._steps = 0  # since the last meeting
         local = isinstance(algorithm, Downpour) and (algorithm.every > 1 or not binding.grad)
+        if local and (kinds := binding.rule_kinds - {"Add"}):
+            raise UsageError(
+                f"this Downpour adds local updates to the table, so {', '.join(kinds)} can't run "
+                "there; leave out optimizer=, or use every=1 and a client with a grad"
+            )
         self._drift = Drift(param) if local else None
         self._adds = False  # the table's rule is known to be Add
 

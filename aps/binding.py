@@ -46,6 +46,11 @@ class Binding:
         self._check_finite = options.flag("check_finite", check_finite)
         self._snapshotting = asyncio.Lock()
 
+    @property
+    def rule_kinds(self) -> set[str]:
+        """Those that this client was given."""
+        return {spec.kind for spec in (self._declaration.rules or {}).values()}
+
     def reset(self, param: Any, grad: Any) -> None:
         table, layout = self.param.table, self.param.layout
         self.param, self.grad = (
@@ -73,8 +78,9 @@ class Binding:
         return partial(self._exchange, self._source(ASSIGN), (ours, theirs))
 
     def average(self, weight: float) -> Work[None]:
-        if (weight := limits.number("weight", weight, 0)) > limits.WEIGHT:
-            raise UsageError(f"weight must be at most {limits.WEIGHT:g}, not {weight:g}")
+        least, most = limits.WEIGHTS
+        if (weight := limits.number("weight", weight, 0)) and not least <= weight <= most:
+            raise UsageError(f"weight must be 0, or from {least:g} to {most:g}, not {weight:g}")
         return partial(self._average, self._source(ASSIGN), weight)
 
     def snapshot(self) -> Work[int]:

@@ -13,11 +13,12 @@ from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
 from aps.replica import EventLog, Follower
 from aps.store.store import Store
-from aps.store.table import Table
+from aps.store.table import PEER, Table
 
 log = logging.getLogger("aps")
 
 FAILURES_KEPT = 1024
+WATCHES = 256
 
 
 class Desk:
@@ -144,7 +145,12 @@ class Desk:
             self._send(session, number, m.Done())
         else:
             again = partial(self._watch, session, number, version)
-            table.watchers[session, "wait" if version < 0 else "follow"] = again
+            table.watchers[session, number] = again
+            requests = [n for s, n in table.watchers if s == session and n != PEER]
+            if len(requests) > WATCHES:  # the oldest has most likely been cancelled
+                del table.watchers[session, min(requests)]
+                refusal = LimitError(f"a client can wait for a table only {WATCHES} times at once")
+                self._refuse(session, min(requests), refusal)
 
     def _refuse(self, session: int, number: int, error: Exception) -> None:
         self._send(session, number, m.Refusal.of(error))

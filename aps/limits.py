@@ -20,7 +20,7 @@ CONNECTIONS = 8192  # per server; a client has two
 SESSIONS = 8192
 QUEUED = 262_144  # coroutines per client
 BATCHES = 2**40  # and epochs, in a plan
-WEIGHT = 1e15  # of an average
+WEIGHTS = 1e-15, 1e15  # of an average, so that float32 holds their products
 METRICS = 256  # names per client
 
 

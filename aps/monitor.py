@@ -36,6 +36,7 @@ class Monitor:
         self.job = job  # once known, no other servers will do
         self.joined: m.Joined | None = None
         self.workers = options.workers
+        self.gathered = False  # at some time, no expected worker was missing
         self.metrics: dict[str, float] = {}
         self.error: ApsError | None = None
         self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
@@ -53,6 +54,7 @@ class Monitor:
         await self._bind()
         self.joined = joined = await self.ask(request, m.Joined)
         self.workers = joined.workers
+        self.gathered |= joined.gathered
         await self.reach(joined.event)
         if joined.paced and joined.rank is not None:
             await self._fall_in(mid_step=joined.workers > 1)
@@ -71,6 +73,11 @@ class Monitor:
         if not isinstance(answer, expected):
             raise ProtocolError(f"the lead answered {request} with {answer}")
         return answer
+
+    async def places(self) -> list[dict[int, int]]:
+        """How many rounds this worker has passed, by server and table."""
+        answers = await everyone(channel.ask(m.Places()) for channel in self._channels)
+        return [answer.rounds for answer in answers if isinstance(answer, m.Places)]
 
     async def ask_all(self, request: m.Message) -> None:
         await everyone(channel.ask(request) for channel in self._channels)
@@ -109,8 +116,7 @@ class Monitor:
 
     async def _fall_in(self, *, mid_step: bool) -> None:
         """Each shard has put this worker in its own first open round. Make those agree."""
-        answers = await everyone(channel.ask(m.Places()) for channel in self._channels)
-        places = [answer.rounds for answer in answers if isinstance(answer, m.Places)]
+        places = await self.places()
         rounds = latest_rounds(places, mid_step=mid_step)
         if any(passed != rounds[table] for each in places for table, passed in each.items()):
             await self.ask_all(m.Places(rounds))
@@ -134,6 +140,7 @@ class Monitor:
             self._fail(evicted(notice.reason))
         elif isinstance(notice, m.Standing) and notice.member:
             self.workers = notice.workers
+            self.gathered |= notice.gathered
             self._note_waiting(notice.waiting)
         elif self.joined:
             self._fail(evicted())

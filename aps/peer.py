@@ -11,7 +11,7 @@ from aps.protocol.frames import ACK, ASSIGN, EXCHANGE, GRAD, OPEN, PING, PULL, S
 from aps.protocol.messages import Message, Terms
 from aps.store.cursor import Cursor
 from aps.store.store import Store
-from aps.store.table import Table
+from aps.store.table import PEER, Table
 from aps.transport.tcp import Handler, Stream
 
 ACK_EVERY = WINDOW // 4
@@ -97,7 +97,7 @@ class Peer(Handler):
             self._watch(table)
 
     def _watch(self, table: Table) -> None:
-        table.watchers[self._session, "peer"] = self._stir
+        table.watchers[self._session, PEER] = self._stir
 
     def _stir(self, table: Table) -> None:
         if table in self._held:

@@ -153,6 +153,6 @@ class Session:
     def _rejoin(self) -> m.Join:
         """How the session after this one joins: in the same rank, and ending this one first."""
         join = self._join
-        workers = 1 if self.barriers else max(min(join.workers, self.monitor.workers), 1)
+        workers = 1 if self.monitor.gathered else join.workers
         replaces = self.id if self.monitor.joined else join.replaces
         return replace(join, workers=workers, rank=self.rank, replaces=replaces)

@@ -91,7 +91,8 @@ async def test_an_average_goes_on_without_the_poisoned_the_departed_and_the_rest
         ({"consistency": aps.Bounded(1)}, lambda ps: ps.average(), "needs Async"),
         ({}, lambda ps: ps.exchange(1.5), "from 0 to 1"),
         ({}, lambda ps: ps.average(-1), "at least 0"),
-        ({"optimizer": aps.SGD()}, lambda ps: aps.Stepper(ps, aps.Downpour()).step(), "SGD.*Add"),
+        ({"optimizer": aps.SGD()}, lambda ps: aps.Stepper(ps, aps.Downpour()), "Downpour.*SGD"),
+        ({}, lambda ps: ps.average(1e-50), "0, or from 1e-15"),
         ({}, lambda ps: aps.Stepper(ps, aps.EASGD(0)), "every must be"),
         ({}, lambda ps: aps.Stepper(ps, aps.EASGD), "use aps"),
     ],
@@ -117,6 +118,22 @@ async def test_downpour_adds_each_workers_own_updates(serve):
     for stepper in steppers * 2:
         await stepper.finish()
     assert set(await job.read(crew[0].param)) == {9}
+
+
+async def test_a_cancelled_downpour_step_still_adds_only_its_updates(serve, proxy):
+    job, size = await serve(), 3 * WINDOW * BLOCK
+    link, param = await proxy(job.address), 100 * ones(size)
+    ps = await job.join(param, address=link.address)
+    stepper = aps.Stepper(ps, aps.Downpour())
+    param += 1
+    link.stall("up", after=4 * BLOCK)
+    step = asyncio.create_task(stepper.step())
+    await link.stalled.wait()
+    step.cancel()
+    await asyncio.wait([step])
+    link.flow()
+    await stepper.step()
+    assert (param == 101).all()
 
 
 async def test_easgd_shares_its_pull_between_the_workers(serve):

@@ -94,7 +94,12 @@ def test_run_gives_each_worker_its_place(tmp_path):
 @pytest.mark.parametrize(("ending", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("worker", 7)])
 async def test_run_leaves_no_process_behind(family, ending, status):
     worker = "trap 'exit 7' USR1; sleep 1000 & echo $$; wait"
-    launcher = family.spawn(python("aps", "run", "--workers=2", "sh", "-c", worker), **PIPES)
+    launcher = family.spawn(
+        python("aps", "run", "--workers=2", "sh", "-c", worker),
+        # A shell's background job, which these tests may be, inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **PIPES,
+    )
     workers = [int(launcher.stdout.readline()) for _ in range(2)]
     descendants = psutil.Process(launcher.pid).children(recursive=True)
     assert len(descendants) == 5

@@ -156,6 +156,33 @@ async def test_workers_that_join_and_leave_at_any_moment_see_identical_rounds(se
     assert len(seen) < 70
 
 
+async def test_an_evicted_worker_does_not_wait_for_those_that_have_finished(serve):
+    job = await serve(2)
+    first, second = await job.crew(2, 4, **SYNC)
+    await asyncio.gather(first.step(), second.step())
+    await job.evict(second)
+    await first.stop()
+    await second.step()
+    assert set(second.param) == {3.5}
+
+
+async def test_two_calls_can_wait_for_the_same_round(serve):
+    job = await serve(2)
+    first, second = await job.crew(2, 4, consistency=aps.Sync(), optimizer=aps.SGD(lr=1))
+    first.send_grad()
+    both = asyncio.gather(first.configure(lr=0), first.snapshot())
+    await eventually(lambda: len(job.servers[1].store.table(1).watchers) == 2)
+    await second.send_grad()
+    assert await both == [None, 1]
+
+
+async def test_a_worker_that_made_no_table_leaves_no_mode(serve):
+    job = await serve()
+    with pytest.raises(aps.NonFiniteError):
+        await job.join(np.nan * ones(2), consistency=aps.Sync())
+    assert (await job.join(ones(2), consistency=aps.Async())).rank == 0
+
+
 async def test_rounds_are_exact_through_cut_connections(serve, proxy):
     job, rng = await serve(2), random.Random(0)
     links = [await proxy(a, lifetime=lambda: int(2 ** rng.uniform(16, 23))) for a in job.addresses]

@@ -39,6 +39,15 @@ async def test_done_reports_without_asking_and_plans_must_agree(serve):
     assert [await orders.next(), await orders.next()] == [Validate(1), AdjustLR(1, 2)]
 
 
+async def test_validation_passes_from_a_worker_that_has_gone_to_a_barrier(serve):
+    job = await serve()
+    first, second = await job.crew(2, 2)
+    await first.controller(Plan(1, 1))
+    meeting = asyncio.create_task(first.barrier())
+    assert Validate(1) in [order async for order in await second.controller(Plan(1, 1))]
+    await asyncio.gather(meeting, second.barrier())
+
+
 async def test_a_killed_workers_batches_and_validation_are_handed_on(serve, family):
     job, plan = await serve(), "aps.Plan(1, 2)"
     [ps] = await job.crew(1, 2)

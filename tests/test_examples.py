@@ -26,6 +26,11 @@ def accuracy(command):
     return float(found)
 
 
+def test_every_example_has_a_command():
+    for example in ROOT.glob("examples/*.py"):
+        assert example.name in " ".join([*COMMANDS, "digits.py"])
+
+
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.partition("/")[2])
 def test_an_example(command):
     assert accuracy(command) >= accuracy("python examples/digits.py") - 0.02 > 0.94

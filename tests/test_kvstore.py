@@ -7,7 +7,7 @@ import torch
 
 import aps
 from aps.keys.ring import SPLIT_FROM
-from tests.support.jobs import BLOCK, MOMENT, eventually, ones, until_waiting, zeros
+from tests.support.jobs import BLOCK, MOMENT, ones, until_waiting, zeros
 
 
 async def test_keys_lists_and_devices(serve, device):
@@ -169,7 +169,10 @@ async def test_dist_sync_sums_and_replaces_until_it_has_an_optimizer(serve, devi
 async def test_a_synchronous_worker_may_join_between_two_keys_of_a_step(serve):
     job = await serve(2)
     first = await job.store(consistency=aps.Sync("sum"), optimizer=aps.Assign(), name="first")
-    await first.init(["a", "b"], [zeros(1), zeros(1)])
+    await first.init("a", zeros(1))
+    for _ in range(3):
+        await first.push("a", ones(1))
+    await first.init("b", zeros(1))
     await first.pushpull("a", ones(1))
     second = await job.store(name="second")
 
@@ -184,17 +187,34 @@ async def test_a_synchronous_worker_may_join_between_two_keys_of_a_step(serve):
     assert await asyncio.gather(work(first, "bab"), joining) == [[1, 2, 2], [2, 2]]
 
 
+@pytest.mark.parametrize("bearer", ["first", "second"])
+async def test_either_worker_may_bring_the_optimizer_of_a_kind(serve, bearer):
+    job, make = await serve(2), functools.partial(aps.kvstore.create, "dist_async")
+    first = await job.store(make)
+    await first.init(0, 10 * ones(1))
+    if bearer == "first":
+        await first.set_optimizer(aps.SGD(lr=1))
+    second = await job.store(make, optimizer=aps.SGD(lr=1) if bearer == "second" else None)
+    second.push([0, 0], [ones(1), [ones(1), ones(1)]])
+    assert await second.pull(0) == 7
+
+
+async def test_set_optimizer_waits_for_the_workers_own_round(serve):
+    job, options = await serve(2), {"consistency": aps.Sync(), "optimizer": aps.SGD(lr=1)}
+    first, second = await job.store(name="first", **options), await job.store(**options)
+    await first.init(0, zeros(1))
+    first.push(0, ones(1))
+    setting = asyncio.create_task(first.set_optimizer(aps.SGD(lr=0)))
+    await until_waiting(job.address, "first")
+    await asyncio.gather(setting, second.push(0, ones(1)))
+    assert await second.pull(0) == -1
+
+
 async def test_a_store_joins_again_after_an_eviction(serve):
     job = await serve(2)
     kv = await job.store(optimizer=aps.Add())
     await kv.init("a", ones(2))
-    session, desk = kv._member.session, job.servers[0].desk
-
-    async def evict():
-        desk.lead.end(session.id, "the test says so")
-
-    await job.on_servers(evict())
-    await eventually(lambda: session.over)
+    await job.evict(kv)
     kv.push("a", ones(2))
     assert (await kv.pull("a")).tolist() == [2, 2]
 

@@ -16,11 +16,8 @@ class Drift:
     """Keeps one copy of the values, in main memory."""
 
     def __init__(self, buffer: Buffer) -> None:
-        self._layout = layout = buffer.layout
-        self._kept = np.empty(layout.size, layout.element)
-        spans = zip(layout.names, layout.shapes, itertools.pairwise(layout.offsets), strict=True)
-        views = {name: self._kept[a:b].reshape(shape) for name, shape, (a, b) in spans}
-        self._change = Buffer(views, "the local updates", buffer.table, layout)
+        self._layout = buffer.layout
+        self._allocate(buffer.table)
         self._keep(buffer)
 
     @contextlib.contextmanager
@@ -31,8 +28,18 @@ class Drift:
                 np.subtract(now, kept, out=kept)
         try:
             yield self._change
+        except BaseException:  # a push that was cancelled is still reading it
+            self._allocate(buffer.table)
+            raise
         finally:
             self._keep(buffer)
+
+    def _allocate(self, table: str) -> None:
+        layout = self._layout
+        self._kept = np.empty(layout.size, layout.element)
+        spans = zip(layout.names, layout.shapes, itertools.pairwise(layout.offsets), strict=True)
+        views = {name: self._kept[a:b].reshape(shape) for name, shape, (a, b) in spans}
+        self._change = Buffer(views, "the local updates", table, layout)
 
     def _keep(self, buffer: Buffer) -> None:
         for kept, now in self._pairs(buffer):

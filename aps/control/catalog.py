@@ -61,6 +61,9 @@ class Catalog:
             raise ProtocolError(f"there is no table number {table}")
         return self._by_id[table]
 
+    def has_tables(self, group: str) -> bool:
+        return any(entry.table.group == group for entry in self.entries.values())
+
     def unfinished(self, session: int) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.initialiser == session]
 

@@ -1,6 +1,7 @@
 """A plan's batches, handed to whichever worker asks. Batches count on across epochs here."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ class Seat:
 class Controller:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.seats: dict[int, Seat] = {}  # by session. The first validates.
+        self.seats: dict[int, Seat] = {}  # by session
         self._total = plan.epochs * plan.batches_per_epoch
         self._first = self._given = self._done = plan.start_epoch * plan.batches_per_epoch
         self._returned: deque[range] = deque()
@@ -70,11 +71,14 @@ class Controller:
         seat.request, seat.number, seat.told = request, body.number, None
         return None
 
-    def orders(self) -> list[tuple[int, int, m.Told]]:
-        """Answer every waiting request that can be: (session, request, order)."""
-        answers = []
-        for place, (session, seat) in enumerate(self.seats.items()):
-            if seat.request is not None and (told := self._order(seat, validator=not place)):
+    def orders(self, away: Collection[int] = ()) -> list[tuple[int, int, m.Told]]:
+        """Answer every waiting request that can be: (session, request, order).
+
+        The worker of longest standing validates, unless it is `away` at a barrier.
+        """
+        answers, validator = [], next((s for s in self.seats if s not in away), None)
+        for session, seat in self.seats.items():
+            if seat.request is not None and (told := self._order(seat, session == validator)):
                 answers.append((session, seat.request, told))
                 seat.request, seat.told = None, told
         return answers
@@ -102,10 +106,11 @@ class Controller:
                 each.adjust = True
 
     def _regrouped(self) -> None:
-        for seat in self.seats.values() if self._done < self._total else ():
-            seat.adjust = True
+        if self._done < self._total:
+            for seat in self.seats.values():
+                seat.adjust = True
 
-    def _order(self, seat: Seat, *, validator: bool) -> m.Told | None:
+    def _order(self, seat: Seat, validator: bool) -> m.Told | None:
         progress, per_epoch = self.progress, self.plan.batches_per_epoch
         if validator and self._validations:
             seat.validating = self._validations.popleft()

@@ -92,7 +92,9 @@ class Cuts:
         return None
 
     def _begin(self) -> None:
-        for table in () if self._cut else self._asking.values():
+        if self._cut:
+            return
+        for table in self._asking.values():
             if table not in self._retries or self._retries[table][0] <= self._now:
                 askers = [asker for asker, wanted in self._asking.items() if wanted == table]
                 self._asking = {a: t for a, t in self._asking.items() if t != table}

@@ -7,7 +7,7 @@ from aps.consistency import Async, Consistency
 from aps.control.controller import Controller
 from aps.errors import MismatchError
 from aps.plan import Plan
-from aps.protocol.messages import Roster
+from aps.protocol.messages import Roster, Standing, Told
 
 PLANS_KEPT = 16  # finished ones, for workers that have yet to hear so
 
@@ -38,13 +38,12 @@ class Group:
         self.name = name
         self.members: dict[int, Member] = {}  # by session, readers included
         self.consistency: Consistency | None = None  # until a worker names one, or makes a table
-        self.has_tables = False
         self.paced = False  # its workers go in rounds, so shards need its roster
         self.published: Roster | None = None
         self.controllers: list[Controller] = []  # all but the last have finished
         self.barriers = 0  # passed so far
         self.waiting: set[tuple[int, int]] = set()  # (session, request) at the next barrier
-        self.announced = 0  # the size that its members were last told
+        self.announced = Standing()  # what its members were last told
         self._seen: dict[int, int] = {}  # by rank, how many workers it expected
 
     @property
@@ -114,6 +113,10 @@ class Group:
             self.controllers[-1].require(plan)
         self.controllers = [*self.controllers[-PLANS_KEPT:], Controller(plan)]
         return self.controllers[-1]
+
+    def orders(self) -> list[tuple[int, int, Told]]:
+        away = {session for session, _ in self.waiting}
+        return [order for controller in self.controllers for order in controller.orders(away)]
 
     def dismiss(self, member: Member) -> None:
         for controller in self.controllers:

@@ -94,7 +94,7 @@ class Lead:
         group = member.group
         group.remove(member, refused=refused)
         self._regroup(group)
-        if not (group.members or group.missing or group.has_tables):
+        if not (group.members or group.missing or self._catalog.has_tables(group.name)):
             del self._groups[group.name]
         if self._exit_when_done and member.rank is not None and not refused and self._done():
             self._decide(m.Stopped())
@@ -104,13 +104,7 @@ class Lead:
         member = self.members.get(session)
         match body:
             case m.Join():
-                member = member or self._admit(session, body)
-                group, event = (
-                    member.group,
-                    self._decided if member.group.paced else member.admitted,
-                )
-                place = member.rank, group.size, member.barrier
-                return m.Joined(event, *place, group.consistency, group.paced)
+                return self._joined(member or self._admit(session, body))
             case m.Describe():
                 return self._describe()
             case m.Leave():
@@ -144,7 +138,7 @@ class Lead:
                     self._change(group, body)
                 return m.Done(self._decided)
             case m.Barrier() if body.number <= group.barriers:
-                return m.Done(self._decided * group.paced)
+                return m.Done(self._roster_event(group))
             case m.Barrier():
                 member.barrier = group.barriers + 1
                 group.waiting.add((session, number))
@@ -153,6 +147,8 @@ class Lead:
             case m.Consult():
                 told = group.controller(body.plan).consult(session, number, body)
                 self._regroup(group)
+                if told and body.wish == "next":  # a repeat, from a worker that may have rested
+                    return replace(told, event=self._roster_event(group))
                 return told
         raise ProtocolError(f"{type(body).__name__} is no request")
 
@@ -176,6 +172,22 @@ class Lead:
         self._regroup(group)
         return member
 
+    def _joined(self, member: Member) -> m.Joined:
+        group = member.group
+        return m.Joined(
+            event=max(member.admitted, self._roster_event(group)),
+            rank=member.rank,
+            workers=group.size,
+            barriers=member.barrier,
+            consistency=group.consistency,
+            paced=group.paced,
+            gathered=not group.missing,
+        )
+
+    def _roster_event(self, group: Group) -> int:
+        """What a worker must see on every shard before its next round, if it has rounds."""
+        return self._decided if group.paced else 0
+
     def _attach(self, member: Member, number: int, body: m.Attach | m.Find) -> m.Message | None:
         group, reader = member.group, member.rank is None
         if isinstance(body, m.Find):
@@ -183,7 +195,6 @@ class Lead:
         else:
             if not reader:
                 group.adopt(Async())
-                group.has_tables = True
             table = replace(body.table, consistency=group.consistency, group=group.name)
             answer = self._catalog.attach(member.session, table, readonly=reader)
         if not answer:
@@ -216,15 +227,16 @@ class Lead:
 
     def _regroup(self, group: Group) -> None:
         """Tell members and shards what has changed, and let go whoever need wait no longer."""
-        if group.size != group.announced:
-            group.announced = size = group.size
-            self._answers += [(session, 0, m.Standing(workers=size)) for session in group.members]
+        standing = m.Standing(workers=group.size, gathered=not group.missing)
+        if standing != group.announced:
+            group.announced = standing
+            self._answers += [(session, 0, standing) for session in group.members]
         working = set(group.published.working if group.published else group.members)
-        orders = [order for controller in group.controllers for order in controller.orders()]
+        orders = group.orders()
         self._publish(group)  # with everyone at the barrier, this closes their last round
         released = group.release()
         self._publish(group)
-        event = self._decided * group.paced
+        event = self._roster_event(group)
         self._answers += [(session, number, m.Done(event)) for session, number in sorted(released)]
         for session, number, told in orders:
             self._send(session, number, told if session in working else replace(told, event=event))
@@ -243,7 +255,7 @@ class Lead:
         return not workers and not any(group.missing for group in self._groups.values())
 
     def _standing(self, member: Member) -> m.Standing:
-        return m.Standing(workers=member.group.announced, waiting=self._waiting(member))
+        return replace(member.group.announced, waiting=self._waiting(member))
 
     def _waiting(self, member: Member) -> str | None:
         """What `member` is waiting for, in words."""

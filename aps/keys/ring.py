@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from aps import limits, options
+from aps import limits, options, snapshots
 from aps.arrays.adopt import Sides
 from aps.arrays.buffer import Buffer
 from aps.arrays.host import Tensor, on_host
@@ -74,15 +75,29 @@ class Keyring:
             session = self._member.live()
             await session.opened()
             # A failure cancels nothing, since other workers may be waiting for those keys.
-            tasks = [session.spawn(self._initialise(session, *each)) for each in tables]
+            places = await session.call(session.monitor.places()) if session.paced else []
+            step = max((passed for each in places for passed in each.values()), default=0)
+            tasks = [
+                session.spawn(self._initialise(session, entry, replace(t, first_round=step), value))
+                for entry, t, value in tables
+            ]
             await asyncio.shield(asyncio.gather(*tasks, return_exceptions=True))
             for task in tasks:
                 task.result()
 
         return initialise
 
+    async def settle(self) -> None:
+        """Finish queued work, and wait for the rounds that it is part of."""
+        await self._member.wait()
+        session = self._member.live()
+        tables = [e.table for e in self._entries.values() if e.table and _found(e, session)]
+        await everyone(snapshots.change_after(table, -1) for table in tables if table.paced)
+
     def writes(self, kind: int, key: Any, value: Any) -> list[Move]:
         self._member.require_worker("write")
+        if kind == GRAD and values.several(key):
+            key, value = values.merged(key, value)
         moves = self._moves(kind, key, value, "value")
         for _, entry, tensor in moves:
             if not tensor and kind != GRAD:
@@ -112,9 +127,9 @@ class Keyring:
         self, moves: Sequence[Move], priority: int, *, as_list: bool = False
     ) -> Callable[[], Operation]:
         """The result is the new arrays, or without `as_list` the only one."""
-        if type(priority) is not int:
-            priority = limits.whole("priority", priority, -(2**63))
-        return partial(self._queue, moves, priority, as_list)
+        if not isinstance(priority, (int, np.integer)):
+            raise UsageError(f"priority must be a whole number, not {priority!r}")
+        return partial(self._queue, moves, int(priority), as_list)
 
     def _moves(self, kind: int, key: Any, arrays: Any, role: str) -> list[Move]:
         self._member.running()
@@ -207,7 +222,7 @@ class Keyring:
         """A pull may be early, so it gives any other worker `timeout` to begin the key's init."""
         waited, monitor, name = 0.0, session.monitor, session.options.name
         pauses = ticks(0.05)
-        while not await self._open(session, entry) and not cancelled.is_set():
+        while not await self._open(session, entry) and not (patient and cancelled.is_set()):
             alone = monitor.workers <= 1 and not session.options.readonly
             if not patient or alone or waited > session.options.timeout:
                 raise MismatchError(f"there is no key {entry.key!r} in this store; init() it first")

@@ -67,7 +67,7 @@ class KVStore(Participant):
         rules = options.patterns(optimizer)
         if not rules:
             raise UsageError("set_optimizer() needs a rule, such as aps.SGD(lr=0.1)")
-        await self.wait()
+        await self._ring.settle()
         await self._member.live().change(m.Default(self._member.options.group, rules, weak=False))
 
     def push(self, key: Any, value: Any, *, priority: int = 0) -> Operation:

@@ -36,6 +36,18 @@ def paired(keys: Any, values: Any, role: str) -> list[tuple[Key, Any]]:
     return list(zip(map(plain_key, keys), values, strict=True))
 
 
+def merged(keys: Any, values: Any) -> tuple[list[Key], list[Any]]:
+    """The gradients of a key that is listed twice are summed, as those of two devices are."""
+    by_key: dict[Key, Any] = {}
+    for key, value in paired(keys, values, "value"):
+        by_key[key] = [*_listed(by_key[key]), *_listed(value)] if key in by_key else value
+    return list(by_key), list(by_key.values())
+
+
+def _listed(value: Any) -> Any:
+    return value if several(value) else [value]
+
+
 def tensor(key: Key, value: Any, role: str, sides: Sides) -> Tensor | None:
     """One key's value. None stands for no array at all."""
     what = f"{role} for key {key!r}"

@@ -41,6 +41,7 @@ class Table(msgspec.Struct, frozen=True):
     consistency: Consistency | None = None
     group: str = ""  # whose workers write it; the lead holds it to the maker's
     whole: bool = False  # lives on one server
+    first_round: Count = 0  # a key that is made mid-run counts on from the store's others
 
 
 # The first exchange on any connection
@@ -168,6 +169,7 @@ class Joined(Message, frozen=True):
     barriers: int  # how many the group has passed
     consistency: Consistency | None = None
     paced: bool = False  # its workers go in rounds
+    gathered: bool = False  # all that were expected have joined
 
 
 class Attach(Message, frozen=True):
@@ -280,6 +282,7 @@ class Standing(Message, frozen=True):
 
     member: bool = True
     workers: int = 0
+    gathered: bool = False
     waiting: str | None = None
 
 
@@ -289,7 +292,7 @@ class Terms(Message, frozen=True):
     table: int
     sequence: int
     absent: Annotated[frozenset[int], msgspec.Meta(max_length=limits.TENSORS)] = frozenset()
-    weight: Annotated[float, msgspec.Meta(ge=0, le=limits.WEIGHT)] | None = None  # of an average
+    weight: float | None = None  # of an average
     alphas: tuple[Fraction, Fraction] | None = None  # of an exchange: the worker's, the server's
 
 

@@ -74,8 +74,9 @@ class DenseShard:
         for place in state_places(rules):
             if place not in self.state:
                 self.state[place] = self._backend.zeros(self.shard.size, self.layout.master)
-        for run in itertools.chain(*self._runs) if self.rules else ():
-            run.steps *= rules[run.tensor].kind == self.rules[run.tensor].kind
+        for run in itertools.chain(*self._runs):
+            if self.rules and self.rules[run.tensor].kind != rules[run.tensor].kind:
+                run.steps = 0
         updates = {rule: Update(rule, self, self._backend) for rule in set(rules)}
         self.rules, self._updates = rules, [updates[rule] for rule in rules]
         self._split(t for t in range(1, len(rules)) if self._updates[t] is not self._updates[t - 1])

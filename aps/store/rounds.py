@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection
 class Rounds:
     """`close(block)` is called once per round. Workers may be `lag` rounds past the closed."""
 
-    def __init__(self, blocks: int, lag: int, close: Callable[[int], None]) -> None:
-        self.closed = 0
+    def __init__(self, blocks: int, lag: int, close: Callable[[int], None], first: int) -> None:
+        self.closed = first * blocks
         self.places: dict[int, int] = {}  # by session
         self._blocks, self._lag, self._close = blocks, lag * blocks, close
         self._rested: dict[int, int] = {}  # places left while their round was still open
-        self._furthest = 0  # that any write has reached
+        self._furthest = self.closed  # that any write has reached
         self._short = True  # of workers that the first round must wait for
         self._under_way = False  # these workers have had their first round
 

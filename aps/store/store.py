@@ -61,7 +61,7 @@ class Store:
         if isinstance(change, m.Table) and change.name not in self._named:
             rules, layout = self._first_rules(change), change.layout
             # Until the lead has chosen its home, a whole table needs no room.
-            size = self._part(layout, home) * (home is not None or not change.whole)
+            size = 0 if change.whole and home is None else self._part(layout, home)
             arrays = 1 + len(state_places(rules)) + isinstance(change.consistency, Sync)
             needs.add(layout, rules, arrays * size)
             if isinstance(change.consistency, Sync):
@@ -137,7 +137,9 @@ class Store:
     def hold_ups(self) -> list[m.HoldUp]:
         """One round for each session that is waiting for any."""
         found, seen = [], set[int]()
-        for table in self.tables.values() if self._rosters else ():
+        if not self._rosters:
+            return []
+        for table in self.tables.values():
             if table.rounds:
                 number, waiting, laggards = table.rounds.hold_up()
                 if waiting := [session for session in waiting if session not in seen]:
@@ -220,6 +222,8 @@ class Store:
             return {table: configured(table.shard.rules, names, change.pattern, change.hyper)}
         if isinstance(change, m.Default):
             self._rulebook.require(change.rules)
+            if change.weak and _only_assigns(change.rules) and change.group in self._defaults:
+                return {}  # a store with no optimizer takes whichever the others have set
             tables = [table for table in self._of_group(change.group) if not table.own_rules]
             new = {t: self._rulebook.suggest(change.rules, t.shard.layout) for t in tables}
         else:
@@ -232,8 +236,10 @@ class Store:
         return {table: rules for table, rules in new.items() if rules}
 
     def _set_rules(self, change: m.Table | m.Configure | m.Default) -> None:
-        if isinstance(change, m.Default) and change.weak and change.group in self._defaults:
-            return
+        if isinstance(change, m.Default) and change.weak:
+            earlier = self._defaults.get(change.group)
+            if earlier and not _only_assigns(earlier):
+                return
         for table, rules in self._new_rules(change).items():
             table.shard.set_rules(rules)
             self._charge(table)
@@ -252,3 +258,7 @@ class Store:
 
     def _of_group(self, group: str) -> list[Table]:
         return [table for table in self.tables.values() if table.group == group]
+
+
+def _only_assigns(rules: m.Patterns) -> bool:
+    return all(spec.kind == "Assign" for spec in rules.values())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aps.consistency import Async, Bounded, Sync
 from aps.errors import ApsError, ProtocolError
 from aps.kernels.base import Backend, Slot
-from aps.limits import WINDOW
+from aps.limits import WEIGHTS, WINDOW
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD
 from aps.store.accumulator import Accumulator
@@ -14,6 +14,8 @@ from aps.store.dense import DenseShard
 from aps.store.elastic import Elastic
 from aps.store.fence import Assignments, Fence
 from aps.store.rounds import Rounds
+
+PEER = 0  # in the place of a request, for a watcher that is the data connection
 
 
 class Table:
@@ -26,29 +28,36 @@ class Table:
         self.own_rules = bool(declared.table.rules)  # if not, it follows its group's default
         self.initialiser: int | None = declared.initialiser  # until it is ready
         self.cursors: dict[int, Cursor] = {}
-        self.watchers: dict[tuple[int, str], Callable[[Table], None]] = {}  # by session and role
+        self.watchers: dict[tuple[int, int], Callable[[Table], None]] = {}  # by session, request
         self.rounds: Rounds | None = None
         self.accumulator: Accumulator | None = None
         self.elastic: Elastic | None = None
         self.fence: Fence | None = None
         self._backend, self._assignments = backend, Assignments()
+        self._first_round = declared.table.first_round
         self._asynchronous = isinstance(self.mode, Async)
         if isinstance(self.mode, Sync):
             self.accumulate()
         elif isinstance(self.mode, Bounded) and shard.blocks:
-            self.rounds = Rounds(len(shard.blocks), self.mode.staleness, lambda block: None)
+            self.rounds = Rounds(
+                len(shard.blocks), self.mode.staleness, lambda block: None, self._first_round
+            )
 
     def accumulate(self) -> None:
         """Begin to gather rounds: of every push under Sync, and of averages under Async."""
         if self.shard.blocks and not self.accumulator:
             self.accumulator = Accumulator(self.shard, self._backend, mean=self.mode == Sync())
-            self.rounds = Rounds(len(self.shard.blocks), 0, self.accumulator.close)
+            self.rounds = Rounds(
+                len(self.shard.blocks), 0, self.accumulator.close, self._first_round
+            )
 
     def agree(self, cursor: Cursor, terms: m.Terms) -> None:
         if not all(0 <= tensor < len(self.shard.layout.names) for tensor in terms.absent):
             raise ProtocolError(f"table {self.shard.name!r} has no such tensors")
         if terms.weight is not None and not self.accumulator:
             raise ProtocolError(f"table {self.shard.name!r} is not equipped to average")
+        if terms.weight and not WEIGHTS[0] <= terms.weight <= WEIGHTS[1]:
+            raise ProtocolError(f"{terms.weight} can't weigh an average")
         if terms.sequence == cursor.sequence:
             cursor.terms = terms
             self.shard.isolate(terms.absent)
@@ -165,7 +174,7 @@ class Table:
 
         def keep(reply: bytes) -> None:
             replies[block] = reply
-            if watcher := self.watchers.pop((cursor.session, "peer"), None):
+            if watcher := self.watchers.pop((cursor.session, PEER), None):
                 watcher(self)
 
         return keep

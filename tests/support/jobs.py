@@ -75,6 +75,15 @@ class Job:
         await store.start()
         return store
 
+    async def evict(self, client):
+        session = client._member.session
+
+        async def end():
+            self.servers[0].desk.lead.end(session.id, "the test says so")
+
+        await self.on_servers(end())
+        await eventually(lambda: session.over)
+
     async def read(self, like, **options):
         """The table's values, as a new reader finds them."""
         if isinstance(like, dict):
