@@ -50,12 +50,16 @@ class Averaging(_Periodic):
 Algorithm = Downpour | EASGD | Averaging
 
 
+def require_algorithm(algorithm: object) -> None:
+    if not isinstance(algorithm, Algorithm):
+        raise UsageError(f"use aps.Downpour(), EASGD() or Averaging(), not {algorithm!r}")
+
+
 class Cadence:
     """Counts a worker's steps. Like `Binding`'s, each method returns what the loop is to do."""
 
     def __init__(self, binding: Binding, algorithm: Algorithm) -> None:
-        if not isinstance(algorithm, Algorithm):
-            raise UsageError(f"use aps.Downpour(), EASGD() or Averaging(), not {algorithm!r}")
+        require_algorithm(algorithm)
         binding.member.require_worker("train")
         param = binding.target()
         self._binding, self._algorithm = binding, algorithm
@@ -74,10 +78,12 @@ class Cadence:
         return self.finish() if self._steps == self._algorithm.every else None
 
     def finish(self) -> Work[None] | None:
-        steps, self._steps, binding = self._steps, 0, self._binding
+        steps, self._steps = self._steps, 0
+        return self.meet(steps) if steps else None
+
+    def meet(self, steps: int) -> Work[None]:
+        binding = self._binding
         match self._algorithm:
-            case _ if not steps:
-                return None
             case EASGD(alpha=alpha):
                 workers = max(binding.member.session.monitor.workers, 1)
                 return binding.exchange(0.9 / workers if alpha is None else alpha, None)

@@ -52,7 +52,11 @@ def measure(plan: Plan) -> dict[str, Any]:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(plan.workers)]
         for file in files:
             crew.spawn(command, stdin=subprocess.DEVNULL, stdout=file)
-        if failure := first_failure(crew):
+        while any(child.poll() is None for child in crew.children):
+            if first_failure("worker", crew):
+                break
+            time.sleep(0.05)
+        if failure := first_failure("worker", crew):
             raise ApsError(f"the benchmark's {failure.text}")
         timings = []
         for file in files:

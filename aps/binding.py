@@ -7,7 +7,7 @@ its GPU stream is current and its mistakes belong. It returns the second, which 
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,23 +28,40 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 
 class Binding:
     def __init__(
-        self,
+        self, member: Membership, declaration: m.Table, param: Buffer, check_finite: bool
+    ) -> None:
+        self.member, self.param = member, param
+        self.grad: Buffer | None = None
+        self.table: RemoteTable | None = None
+        self._declaration = declaration
+        self._check_finite = options.flag("check_finite", check_finite)
+        self._snapshotting = asyncio.Lock()
+
+    @classmethod
+    def of(
+        cls,
         member: Membership,
         param: Any,
         grad: Any,
         optimizer: options.Optimizer | None,
         check_finite: bool,
-    ) -> None:
-        self.member, name = member, member.options.group
-        self.param = Buffer(param, "param", name)
-        layout, patterns = self.param.layout, options.patterns(optimizer)
-        self.grad = None if grad is None else Buffer(grad, "grad", name, layout)
+    ) -> Self:
+        """For the table that the member's group is named after."""
+        name, patterns = member.options.group, options.patterns(optimizer)
+        values = Buffer(param, "param", name)
+        binding = cls(member, m.Table(name, values.layout, patterns), values, check_finite)
+        binding.grad = None if grad is None else Buffer(grad, "grad", name, values.layout)
         if patterns:
-            rules.choose(patterns, layout.names)
-        self.table: RemoteTable | None = None
-        self._declaration = m.Table(name, layout, patterns)
-        self._check_finite = options.flag("check_finite", check_finite)
-        self._snapshotting = asyncio.Lock()
+            rules.choose(patterns, values.layout.names)
+        return binding
+
+    @property
+    def version(self) -> int:
+        return min(self.table.versions) if self.table else 0
+
+    @property
+    def staleness(self) -> int:
+        return self.table.staleness if self.table else 0
 
     @property
     def rule_kinds(self) -> set[str]:
@@ -60,7 +77,7 @@ class Binding:
 
     def start(self) -> Work[None]:
         self.param = self.param.marked()
-        return partial(self.member.start, self._begin)
+        return partial(self.member.start, self.open)
 
     def push(self, kind: int) -> Callable[[], Operation]:
         return partial(self._push, kind, self._source(kind))
@@ -96,7 +113,7 @@ class Binding:
         return self.param
 
     async def push_and_pull(self, source: Buffer, target: Buffer) -> None:
-        table = self._live()
+        table = self.live()
         operation = table.begin(2)
         table.push(operation, GRAD, source, check_finite=self._check_finite)
         table.pull(operation, target)
@@ -109,17 +126,18 @@ class Binding:
             raise UsageError("configure() needs something to change, such as lr=0.01")
         change = m.Configure(0, limits.name("pattern", pattern), changes)
         await self.member.wait()
-        table = self._live()
+        table = self.live()
         await snapshots.change_after(table, -1)  # an open round is queued work too
         await table.change(change)
 
     async def require_rule(self, rule: rules.Rule) -> None:
         """Give the table this rule, unless it has one. Raise if that is of another kind."""
-        table = self._live()
+        table = self.live()
         await table.opened()
         await attach(table.session, replace(self._declaration, rules=options.patterns(rule)))
 
-    async def _begin(self, session: Session) -> None:
+    async def open(self, session: Session, first: Work[None] | None = None) -> None:
+        """Initialise the table or pull it. The initialiser does `first` while the others wait."""
         attached = await attach(session, self._declaration)
         # The table's order of tensors is its first worker's.
         self.param = self.param.arranged(attached.layout)
@@ -127,6 +145,8 @@ class Binding:
         self.table = table = RemoteTable(session, attached)
         table.open(attached.table)
         if attached.initialise:
+            if first:
+                await first()
             await table.initialise(self.param)
             table.mirror = self.param
         else:
@@ -144,27 +164,28 @@ class Binding:
         return self.grad
 
     def _push(self, kind: int, source: Buffer) -> Operation:
-        table = self._live()
+        table = self.live()
         table.push(operation := table.begin(), kind, source, check_finite=self._check_finite)
         return operation
 
     def _pull(self, target: Buffer) -> Operation:
-        table = self._live()
+        table = self.live()
         table.pull(operation := table.begin(), target)
         return operation
 
     async def _exchange(self, param: Buffer, alphas: tuple[float, float]) -> None:
-        table = self._live()
+        table = self.live()
         await table.change(m.Equip(0, "exchange"))
-        write = Write(EXCHANGE, param, table.paced, alphas=alphas)
+        write = Write(EXCHANGE, param, table.paced, m.Terms(alphas=alphas))
         table.exchange(operation := table.begin(2), write, check_finite=self._check_finite)
         await self._finish(operation)
 
     async def _average(self, param: Buffer, weight: float) -> None:
-        table = self._live()
+        table = self.live()
         await table.change(m.Equip(0, "average"))
         table.session.paced = True
-        write = Write(GRAD, param, owed=True, weight=weight)
+        terms = m.Terms(weight=weight, rank=table.session.rank or 0)
+        write = Write(GRAD, param, owed=True, terms=terms)
         table.write(operation := table.begin(2), write, check_finite=self._check_finite)
         table.pull(operation, param)
         await self._finish(operation)
@@ -172,12 +193,12 @@ class Binding:
     async def _snapshot(self, target: Buffer) -> int:
         async with self._snapshotting:
             await self.member.wait()
-            return await snapshots.snapshot(self._live(), target)
+            return await snapshots.snapshot(self.live(), target)
 
     async def _newer(self, target: Buffer, version: int) -> int | None:
         while not isinstance(self.member.session.ending, StoppedError):
             try:
-                await snapshots.change_after(self._live(), version)
+                await snapshots.change_after(self.live(), version)
                 if (found := await self._snapshot(target)) > version:
                     return found
             except (EvictedError, StoppedError):
@@ -194,7 +215,7 @@ class Binding:
         if operation.error:  # another task's wait has raised it too
             raise operation.error
 
-    def _live(self) -> RemoteTable:
+    def live(self) -> RemoteTable:
         session = self.member.live()
         assert self.table
         if self.table.session is not session:

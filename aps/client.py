@@ -40,7 +40,7 @@ class Client(Participant):
     ) -> None:
         options = Options.checked(
             address=address,
-            group=table,
+            table=table,
             consistency=consistency,
             name=name,
             readonly=readonly,
@@ -49,17 +49,17 @@ class Client(Participant):
             transport=transport,
         )
         self._member = Membership(options)
-        self._binding = Binding(self._member, param, grad, optimizer, check_finite)
+        self._binding = Binding.of(self._member, param, grad, optimizer, check_finite)
 
     @property
     def version(self) -> int:
         """How many updates the table had had at the last pull. A round counts once."""
-        return min(table.versions) if (table := self._binding.table) else 0
+        return self._binding.version
 
     @property
     def staleness(self) -> int:
         """How many other writes came between this worker's pull and its last push."""
-        return table.staleness if (table := self._binding.table) else 0
+        return self._binding.staleness
 
     async def start(self) -> None:
         """Join the job. The first worker's `param` initialises the table; others receive it."""

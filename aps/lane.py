@@ -7,6 +7,8 @@ passed its end. So after a hold or a reconnect, the lane just goes back to the c
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from aps.arrays.buffer import Buffer
 from aps.coq import CoQueue, Job, Operation, Signal, turn
 from aps.errors import ProtocolError
@@ -25,9 +27,9 @@ class Write:
     kind: int
     source: Buffer
     owed: bool = False  # to a round: if it is refused, the others must be told to go on
-    weight: float | None = None
-    alphas: tuple[float, float] | None = None
+    terms: Terms | None = None  # each lane fills in the table, the sequence and what is absent
     refused: bool = False
+    seen: int | None = None  # the version that it was worked out from, if not the last pulled
 
 
 @dataclass(slots=True)
@@ -116,14 +118,15 @@ class Lane:
     def _send(self, stream: Stream, write: Write, block: int) -> None:
         table, sequence, pieces = self.table, self._sequence, self._pieces[block]
         absent = frozenset[int]() if write.refused else write.source.absent
-        if not self._next and (absent or write.alphas or write.weight is not None):
-            stream.write(frames.message(Terms(table, sequence, absent, write.weight, write.alphas)))
-        self._next = block + 1
+        if not self._next and (absent or write.terms):
+            terms = replace(write.terms or Terms(), table=table, sequence=sequence, absent=absent)
+            stream.write(frames.message(terms))
+        self._next, seen = block + 1, self._seen() if write.seen is None else write.seen
         if write.refused or (absent and all(piece.tensor in absent for piece in pieces)):
-            stream.write(pack(SKIP, 0, table, sequence, block, 0, self._seen()))
+            stream.write(pack(SKIP, 0, table, sequence, block, 0, seen))
             return
         length = self._lengths[block]
-        header = pack(write.kind, 0, table, sequence, block, length, self._seen())
+        header = pack(write.kind, 0, table, sequence, block, length, seen)
         stream.write(header, *write.source.read(pieces))
         if length >= SMALL:
             stream.flush()

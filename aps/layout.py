@@ -34,17 +34,24 @@ class Piece(NamedTuple):
 
 
 class Layout(msgspec.Struct, frozen=True, dict=True):
-    """Named tensors of one dtype, end to end, each in row-major order."""
+    """Named tensors of one dtype, end to end, each in row-major order.
+
+    Tensors that are only stored can share a table whatever their dtypes, as uint8. Each then has
+    its real dtype in `viewed`, and a last dimension that holds one element's bytes.
+    """
 
     dtype: str
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
+    viewed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         numpy_dtype(self.dtype)
         limits.at_most(len(self.names), limits.TENSORS, "tensors", "use several tables")
         if not len(self.names) == len(set(self.names)) == len(self.shapes):
             raise UsageError("each tensor needs a name of its own, and one shape")
+        if self.viewed and (self.dtype, len(self.viewed)) != ("uint8", len(self.names)):
+            raise UsageError("a table of bytes is uint8, and gives each tensor's real dtype")
         for name, shape in zip(self.names, self.shapes, strict=True):
             limits.name("a tensor's name", name)
             limits.at_most(len(shape), limits.DIMENSIONS, "dimensions", "reshape the tensor")

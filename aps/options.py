@@ -15,6 +15,7 @@ from aps.rules import Rule
 # What `aps run`, torchrun and Slurm set, in order of precedence
 RANK = ("APS_RANK", "RANK", "SLURM_PROCID")
 WORKERS = ("APS_WORKERS", "WORLD_SIZE", "SLURM_NTASKS")
+RESTARTS = ("APS_RESTARTS",)
 
 Optimizer = Rule | Mapping[str, Rule]
 
@@ -31,19 +32,20 @@ class Options:
     workers: int
     rank: int | None
     timeout: float
+    restarted: bool  # the others may have finished meanwhile, so it waits for none to join
 
     @classmethod
     def checked(
         cls,
         *,
-        address: str | Iterable[str] | None,
-        group: str,
-        consistency: Consistency | None,
-        name: str | None,
-        readonly: bool,
-        workers: int | None,
-        timeout: float,
-        transport: str,
+        address: str | Iterable[str] | None = None,
+        table: str = "params",
+        consistency: Consistency | None = None,
+        name: str | None = None,
+        readonly: bool = False,
+        workers: int | None = None,
+        timeout: float = 30.0,
+        transport: str = "auto",
     ) -> "Options":
         if address is None and not (address := os.environ.get("APS_ADDRESS")):
             raise UsageError(
@@ -60,13 +62,14 @@ class Options:
             name = f"{socket.gethostname()}/{f'pid{os.getpid()}' if rank is None else rank}"
         return cls(
             servers=parse(address),
-            group=limits.name("table", group),
+            group=limits.name("table", table),
             consistency=_mode(consistency),
             name=limits.name("name", name),
             readonly=flag("readonly", readonly),
             workers=int(workers),
             rank=rank,
             timeout=limits.number("timeout", timeout, 0.05),
+            restarted=bool(_from_environment(RESTARTS, 0)),
         )
 
 

@@ -56,8 +56,7 @@ class Peer(Handler):
     def on_message(self, number: int, body: Message) -> None:
         if not isinstance(body, Terms):
             return super().on_message(number, body)
-        table, cursor = self._open(body.table)
-        return table.agree(cursor, body)
+        return self._store.agree(*self._open(body.table), body)
 
     def on_turn(self) -> None:
         self._outflow.pump()

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import resource
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from aps import limits
 from aps.errors import UnavailableError
 
 READY = "serving on "
@@ -29,6 +31,11 @@ class Family:
     def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
         self.children.append(subprocess.Popen(command, start_new_session=True, **options))
         return self.children[-1]
+
+    def bury(self, child: "subprocess.Popen[bytes]") -> None:
+        """End whatever a child that has exited left running, and forget it."""
+        _signal(child, signal.SIGKILL)
+        self.children.remove(child)
 
     def end(self, ask: signal.Signals = signal.SIGTERM) -> None:
         """Ask them all to go, and kill those that haven't after a grace."""
@@ -88,24 +95,23 @@ class Failure(NamedTuple):
     text: str
     status: int  # as a shell would give it
 
+    @classmethod
+    def of(cls, who: str, child: "subprocess.Popen[bytes]") -> "Failure | None":
+        if (status := child.poll() or 0) < 0:
+            return cls(
+                f"{who} died of signal {-status} ({signal.strsignal(-status)})", 128 - status
+            )
+        return cls(f"{who} exited with status {status}", status) if status else None
 
-def first_failure(
-    workers: Family, servers: Family | None = None, poll: Callable[[], None] = lambda: None
-) -> Failure | None:
-    """Wait until every worker has exited well, or any process badly. `poll` runs meanwhile."""
-    watched = [("server", servers.children if servers else []), ("worker", workers.children)]
-    while True:
-        finished = all(worker.poll() is not None for worker in workers.children)
-        for role, children in watched:
-            for index, child in enumerate(children):
-                if (status := child.poll() or 0) > 0:
-                    return Failure(f"{role} {index} exited with status {status}", status)
-                if status:
-                    name = signal.strsignal(-status)
-                    return Failure(
-                        f"{role} {index} died of signal {-status} ({name})", 128 - status
-                    )
-        if finished:
-            return None
-        poll()
-        time.sleep(0.05)
+
+def first_failure(role: str, family: Family) -> Failure | None:
+    failures = (Failure.of(f"{role} {i}", child) for i, child in enumerate(family.children))
+    return next(filter(None, failures), None)
+
+
+def allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * limits.CONNECTIONS
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -39,7 +39,7 @@ class Session:
             options.name,
             options.group,
             options.readonly,
-            options.workers,
+            1 if options.restarted else options.workers,
             options.rank,
             consistency=options.consistency,
         )
@@ -130,6 +130,12 @@ class Session:
         number = self.barriers + 1
         await self.call(self.monitor.meet(m.Barrier(number), m.Done))
         self.barriers = number
+
+    async def rounds_passed(self) -> int:
+        """Where this worker has got to, and so the first round of a table that it makes now."""
+        await self.opened()
+        places = await self.call(self.monitor.places()) if self.paced else []
+        return max((passed for each in places for passed in each.values()), default=0)
 
     def flush(self) -> None:
         for link in self.links:

@@ -20,10 +20,8 @@ async def attach(session: Session, table: m.Table) -> m.Attached:
     monitor = session.monitor
     if not session.options.readonly:
         assert monitor.joined
-        mode, group = monitor.joined.consistency, session.options.group
-        await session.call(
-            monitor.ask_all(m.Prepare(replace(table, consistency=mode, group=group)))
-        )
+        grouped = table.within(session.options.group, monitor.joined.consistency)
+        await session.call(monitor.ask_all(m.Prepare(grouped)))
     attached = await session.call(monitor.ask(m.Attach(table), m.Attached))
     try:
         await session.call(monitor.reach(attached.event))
@@ -40,11 +38,12 @@ class RemoteTable:
     def __init__(self, session: Session, attached: m.Attached) -> None:
         self.session, self._queue = session, session.queue
         self.id, self.layout = 0, attached.layout
-        self.paced = attached.consistency not in (None, Async())
+        self.mode = attached.consistency or Async()
+        self.paced = self.mode != Async()
         self.mirror: Buffer | None = None  # what the last pull filled
         self._attached = attached
         self._opened = asyncio.Event()
-        self._equipped: set[m.Equip] = set()
+        self._equipped: list[m.Equip] = []
         parts = zip(
             session.links, self.layout.shards(len(session.links), attached.home), strict=True
         )
@@ -129,7 +128,7 @@ class RemoteTable:
             return
         await self.session.change(replace(change, table=self.id))
         if isinstance(change, m.Equip):
-            self._equipped.add(change)
+            self._equipped.append(change)
 
     def _write(
         self, operation: Operation, write: Write, check_finite: bool, replies: Read | None

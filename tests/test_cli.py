@@ -88,7 +88,7 @@ def test_run_gives_each_worker_its_place(tmp_path):
     )
     result = command("run", "--servers=2", "--workers=2", "--", sys.executable, script, "--port")
     assert result.returncode == 0, result.stderr
-    assert sorted(result.stdout.splitlines()) == ["0 2 2.0 --port", "1 2 2.0 --port"]
+    assert sorted(result.stdout.splitlines()) == ["[0] 0 2 2.0 --port", "[1] 1 2 2.0 --port"]
 
 
 @pytest.mark.parametrize(("ending", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("worker", 7)])
@@ -100,7 +100,7 @@ async def test_run_leaves_no_process_behind(family, ending, status):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **PIPES,
     )
-    workers = [int(launcher.stdout.readline()) for _ in range(2)]
+    workers = [int(launcher.stdout.readline().split()[1]) for _ in range(2)]
     descendants = psutil.Process(launcher.pid).children(recursive=True)
     assert len(descendants) == 5
     if ending == "worker":

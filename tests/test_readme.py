@@ -22,7 +22,7 @@ def test_a_program_of_the_readme(tmp_path, program, command):
         command or "python train.py", shell=True, cwd=tmp_path, env=env, text=True
     )
     promised = program.rpartition("# ")[2].strip()
-    assert set(output.replace(promised, "kept ").split()) == {"kept"}  # workers' lines may mingle
+    assert set(re.sub(r"(?m)^\[\d+\] ", "", output).splitlines()) == {promised}
 
 
 @pytest.mark.parametrize(

@@ -21,17 +21,16 @@ class Client(Facade):
     """
 
     def __init__(self, param: Any, grad: Any = None, **options: Any) -> None:
-        self._client = client.Client(param, grad, **options)
-        self._binding = self._client._binding
-        super().__init__(self._client)
+        super().__init__(inner := client.Client(param, grad, **options))
+        self._binding = inner._binding
 
     @property
     def version(self) -> int:
-        return self._client.version
+        return self._binding.version
 
     @property
     def staleness(self) -> int:
-        return self._client.staleness
+        return self._binding.staleness
 
     def send_grad(self) -> None:
         self._queue(self._binding.push(GRAD))
@@ -67,7 +66,7 @@ class Client(Facade):
         self._call(partial(self._binding.configure, pattern, hyper))
 
     def controller(self, plan: Plan) -> "Controller":
-        return Controller(self, self._call(partial(self._client.controller, plan)))
+        return Controller(self, self._call(partial(controller.Controller.join, self._member, plan)))
 
     def _starter(self) -> Work[None]:
         return self._binding.start()

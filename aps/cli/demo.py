@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import subprocess
 import time
 from typing import Annotated
 
@@ -12,10 +10,11 @@ import typer
 
 from aps import blocking
 from aps.cluster import LocalCluster
+from aps.crew import Crew
 from aps.demo import model
 from aps.demo.worker import UPDATES
 from aps.errors import ApsError
-from aps.processes import Family, first_failure, python
+from aps.processes import python
 
 SERVERS = WORKERS = 2
 
@@ -45,13 +44,9 @@ def demo(
         with blocking.Client(weights, address=address, workers=1):
             pass
         watcher = stack.enter_context(blocking.Client(weights, address=address, readonly=True))
-        crew = stack.enter_context(Family())
         # The matrices are too small for BLAS's threads, which would only fight for cores.
-        env = os.environ | {"APS_ADDRESS": address, "APS_WORKERS": str(WORKERS)}
-        env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        for rank in range(WORKERS):
-            rank_env = env | {"APS_RANK": str(rank)}
-            crew.spawn(python("aps.demo.worker"), env=rank_env, stdin=subprocess.DEVNULL)
+        env = {"APS_ADDRESS": address, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        crew = stack.enter_context(Crew(python("aps.demo.worker"), WORKERS, env))
 
         def show() -> None:
             watcher.recv_param()
@@ -59,7 +54,7 @@ def demo(
             score = f"held-out accuracy {model.accuracy(weights, held_out):.1%}"
             progress.update(bar, completed=min(watcher.version, UPDATES), description=score)
 
-        if failure := first_failure(crew, poll=show):
+        if failure := crew.wait(show):
             raise ApsError(f"the demo's {failure.text}")
         show()
     accuracy, seconds = model.accuracy(weights, held_out), time.monotonic() - began

@@ -1,8 +1,7 @@
 """aps run"""
 
-import os
 import shutil
-import subprocess
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ import typer
 from aps import limits
 from aps.address import parse_one, reachable
 from aps.cli import server_options as option
+from aps.crew import Crew
 from aps.errors import UsageError
 from aps.processes import Family, first_failure, start_servers
 
@@ -18,6 +18,9 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     servers: Annotated[int, typer.Option(min=1, max=limits.SERVERS)] = 1,
     workers: Annotated[int, typer.Option(min=1, max=limits.SESSIONS)] = 1,
+    max_restarts: Annotated[
+        int, typer.Option(min=0, help="How many times each worker may fail and be started again.")
+    ] = 0,
     host: option.Host = "127.0.0.1",
     port: option.Port = 0,
     advertise: option.Advertise = None,
@@ -31,7 +34,8 @@ def run(
     """Start servers here, and run COMMAND once per worker.
 
     Each worker gets APS_ADDRESS, APS_RANK and APS_WORKERS. Servers take ports from --port
-    upward. If a worker fails, the rest are ended and its status is this command's.
+    upward. If a worker fails and has no restarts left, the rest are ended and its status is this
+    command's.
     """
     if not shutil.which(command[0]):
         raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
@@ -41,17 +45,14 @@ def run(
     shared += [f"--plugin={name}" for name in plugin or ()]
     shared += [f"--advertise={advertise}"] * bool(advertise)
     shared += [f"--max-memory={max_memory}"] * bool(max_memory)
-    shared += ["--exit-when-done"] * exit_when_done + ["--insecure"] * insecure
+    shared += ["--insecure"] * insecure
+    shared += ["--exit-when-done"] * (exit_when_done and not max_restarts)  # or they might go early
     each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
-    with Family() as shards, Family() as crew:
+    with Family() as shards:
         address = ",".join(str(reachable(parse_one(a))) for a in start_servers(shards, each))
         typer.echo(f"aps: the job is at {address}", err=True)
-        env = os.environ | {"APS_ADDRESS": address, "APS_WORKERS": str(workers)}
-        for rank in range(workers):
-            try:
-                crew.spawn(command, env=env | {"APS_RANK": str(rank)}, stdin=subprocess.DEVNULL)
-            except OSError as error:
-                raise UsageError(f"can't run {command[0]!r}: {error.strerror}") from None
-        if failure := first_failure(crew, shards):
-            typer.echo(f"aps: {failure.text}, so the job was ended", err=True)
-            raise typer.Exit(failure.status)
+        with Crew(command, workers, {"APS_ADDRESS": address}, max_restarts) as crew:
+            failure = crew.wait(partial(first_failure, "server", shards))
+    if failure:
+        typer.echo(f"aps: {failure.text}, so the job was ended", err=True)
+        raise typer.Exit(failure.status)

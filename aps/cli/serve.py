@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -16,7 +15,7 @@ import uvloop
 from aps import limits, plugins
 from aps.cli import server_options as option
 from aps.errors import ApsError
-from aps.processes import READY
+from aps.processes import READY, allow_many_connections
 
 if TYPE_CHECKING:
     from aps.server import Server
@@ -38,7 +37,7 @@ def serve(
     from aps.server import Server
 
     logging.basicConfig(format="%(asctime)s aps: %(message)s", datefmt="%H:%M:%S")
-    _allow_many_connections()
+    allow_many_connections()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # the first line out must be ours
             rules = [rule for name in dict.fromkeys(plugin or ()) for rule in plugins.load(name)]
@@ -79,11 +78,3 @@ async def _stop_if_orphaned(server: "Server", parent: int | None) -> None:
         while os.getppid() == parent:
             await asyncio.sleep(0.5)
         server.stop()
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * limits.CONNECTIONS
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

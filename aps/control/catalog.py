@@ -41,9 +41,9 @@ class Catalog:
             entry = self._declare(session, table)
         return entry.attached() if entry and entry.initialiser in (None, session) else None
 
-    def find(self, name: str) -> m.Attached | m.Done | None:
-        if not (entry := self.entries.get(name)):
-            return m.Done()
+    def find(self, wanted: m.Find) -> m.Attached | m.Done | None:
+        if not (entry := self.entries.get(wanted.name)):
+            return None if wanted.patient else m.Done()
         return None if entry.initialiser else entry.attached()
 
     def initialised(self, session: int, outcome: m.Initialised) -> int:

@@ -157,8 +157,11 @@ class Lead:
         group = self._groups.setdefault(join.group, Group(join.group))
         group.require(join.consistency)
         member = Member(session, join.name, group, 0)
-        if old := self.members.get(join.replaces):
-            old.present = False  # frees its rank
+        for old in group.members.values():
+            # A restart can be quicker than the grace that a lost connection has.
+            restarted = old.disconnected is not None and old.rank == join.rank is not None
+            if old.session == join.replaces or (restarted and not join.readonly):
+                old.present = False  # frees its rank
         group.members[session] = self.members[session] = member
         member.admitted = self._decide(m.Admitted(session, join.readonly))
         if not join.readonly:
@@ -191,11 +194,11 @@ class Lead:
     def _attach(self, member: Member, number: int, body: m.Attach | m.Find) -> m.Message | None:
         group, reader = member.group, member.rank is None
         if isinstance(body, m.Find):
-            answer = self._catalog.find(body.name)
+            answer = self._catalog.find(body)
         else:
             if not reader:
                 group.adopt(Async())
-            table = replace(body.table, consistency=group.consistency, group=group.name)
+            table = body.table.within(group.name, group.consistency)
             answer = self._catalog.attach(member.session, table, readonly=reader)
         if not answer:
             self._attaching[member.session, number] = body

@@ -33,7 +33,10 @@ class Variant(NamedTuple):
     @property
     def scalars(self) -> list[str]:
         """The formula's arguments that are the same for every element."""
-        return list(inspect.signature(self.formula).parameters)[2 + len(self.state) :]
+        code = self.formula.__code__  # inspect.signature is too slow for a call per push
+        return list(
+            code.co_varnames[2 + len(self.state) : code.co_argcount + code.co_kwonlyargcount]
+        )
 
     @property
     def hyper(self) -> list[str]:

@@ -73,10 +73,8 @@ class Keyring:
 
         async def initialise() -> None:
             session = self._member.live()
-            await session.opened()
+            step = await session.rounds_passed()
             # A failure cancels nothing, since other workers may be waiting for those keys.
-            places = await session.call(session.monitor.places()) if session.paced else []
-            step = max((passed for each in places for passed in each.values()), default=0)
             tasks = [
                 session.spawn(self._initialise(session, entry, replace(t, first_round=step), value))
                 for entry, t, value in tables

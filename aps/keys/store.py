@@ -41,7 +41,7 @@ class KVStore(Participant):
     ) -> None:
         checked = Options.checked(
             address=address,
-            group=table,
+            table=table,
             consistency=consistency,
             name=name,
             readonly=readonly,

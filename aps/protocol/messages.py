@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from aps import errors, limits
-from aps.consistency import Consistency
+from aps.consistency import Async, Consistency
 from aps.layout import Layout
 from aps.plan import Plan
 from aps.rules import Hyper, RuleSpec
@@ -41,7 +41,12 @@ class Table(msgspec.Struct, frozen=True):
     consistency: Consistency | None = None
     group: str = ""  # whose workers write it; the lead holds it to the maker's
     whole: bool = False  # lives on one server
-    first_round: Count = 0  # a key that is made mid-run counts on from the store's others
+    first_round: Count = 0  # a table that is made mid-run counts on from its group's others
+    loose: bool = False  # asynchronous, whatever its group's consistency
+
+    def within(self, group: str, consistency: Consistency | None) -> "Table":
+        mode = Async() if self.loose else consistency
+        return msgspec.structs.replace(self, group=group, consistency=mode)
 
 
 # The first exchange on any connection
@@ -132,7 +137,8 @@ class Equip(Message, frozen=True):
     """Make a table ready for a kind of write. It goes as `Configure` does."""
 
     table: int
-    use: Literal["average", "exchange"]
+    use: Literal["average", "exchange", "push"]
+    rules: tuple[RuleSpec, ...] = ()  # like those that pushes will bring
     trial: bool = False
 
 
@@ -182,6 +188,7 @@ class Find(Message, frozen=True):
     """Answered with `Attached` when the table is ready, or with `Done` if there is none."""
 
     name: Name
+    patient: bool = False  # if there is none, wait for it
 
 
 class Attached(Message, frozen=True):
@@ -289,11 +296,14 @@ class Standing(Message, frozen=True):
 class Terms(Message, frozen=True):
     """Goes ahead of a write that has more to say than a header holds."""
 
-    table: int
-    sequence: int
+    table: int = 0
+    sequence: int = 0
     absent: Annotated[frozenset[int], msgspec.Meta(max_length=limits.TENSORS)] = frozenset()
     weight: float | None = None  # of an average
     alphas: tuple[Fraction, Fraction] | None = None  # of an exchange: the worker's, the server's
+    rules: tuple[RuleSpec, ...] = ()  # the table's kind, with this push's own hyperparameters
+    groups: tuple[Count, ...] = ()  # which of those each tensor takes
+    rank: Count = 0  # the lowest in a round has its way
 
 
 class Refused(Message, frozen=True):

@@ -1,5 +1,10 @@
-"""The open round's contributions to each block of a shard: gradients, or values to average."""
+"""The open round's contributions to each block of a shard: gradients, or values to average.
 
+Where contributions can't be mixed, the lowest rank's is taken. That goes for the hyperparameters
+that pushes bring, and for the average of a table of bytes.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aps.errors import MismatchError
@@ -8,7 +13,8 @@ from aps.kernels.source import Variant
 from aps.layout import INTEGERS, Layout
 from aps.optimizers import Add, Assign
 from aps.protocol.messages import Terms
-from aps.store.dense import DenseShard
+from aps.store.cursor import Cursor
+from aps.store.dense import DenseShard, Update
 
 
 def begin_sum(total: float, x: float, weight: float, divisor: float) -> float:
@@ -34,6 +40,8 @@ class Tally:
     staleness: int = 0
     begun: bool = False
     divided: bool = False
+    rank: int | None = None  # the lowest so far
+    updates: Sequence[Update] = ()  # that it brought
 
 
 class Accumulator:
@@ -54,8 +62,9 @@ class Accumulator:
         if self._exact and self._mean:
             raise MismatchError(f'table {name!r} has integers, so no mean; use Sync(reduce="sum")')
 
-    def add(self, block: int, slot: Slot | None, terms: Terms, staleness: int, last: bool) -> None:
+    def add(self, cursor: Cursor, slot: Slot | None, staleness: int, last: bool) -> None:
         """Count a contribution. One with no slot counts as zeros, as it would in an all-reduce."""
+        block, terms = cursor.block, cursor.terms
         weight = 1.0 if terms.weight is None else terms.weight
         if not (tally := self._tallies.get(block)):
             tally = self._tallies[block] = Tally(terms.weight is not None, terms.absent)
@@ -63,11 +72,17 @@ class Accumulator:
             return  # only a block with nothing in it can get past `check` like this
         tally.weight += weight
         tally.absent &= terms.absent
-        if slot:
+        if lowest := weight and (tally.rank is None or terms.rank < tally.rank):
+            tally.rank, tally.updates = terms.rank, cursor.updates
+        choosing = self._exact and tally.averaging
+        if slot and choosing and not lowest:
+            self._backend.give(slot)
+        elif slot:
             start, stop = self._shard.blocks[block]
             divisor = self._divisor(tally) if last else 1.0  # saves `close` a pass
             scalars = (0.0, 0.0) if self._exact else (0.0, 0.0, weight, divisor)
-            launch = Launch(self._add if tally.begun else self._begin, start, stop, (), scalars)
+            kernel = self._add if tally.begun and not choosing else self._begin
+            launch = Launch(kernel, start, stop, (), scalars)
             self._backend.update(self._sum, start, stop, slot, [launch])
             tally.begun, tally.divided = True, last
             tally.staleness = max(tally.staleness, staleness)
@@ -84,9 +99,10 @@ class Accumulator:
             if tally.averaging:
                 launches = [Launch(self._copy, start, stop, (), (0.0, 0.0))]
             else:
-                launches = shard.launches(block, tally.staleness, tally.absent)
+                launches = shard.launches(block, tally.staleness, tally.absent, tally.updates)
             self._backend.apply(shard.changing(block), start, total, launches)
         shard.versions[block] += 1
 
     def _divisor(self, tally: Tally) -> float:
-        return tally.weight if tally.weight and (tally.averaging or self._mean) else 1.0
+        mean = (tally.averaging or self._mean) and not self._exact
+        return tally.weight if tally.weight and mean else 1.0

@@ -5,11 +5,13 @@ the cursor is ever applied. Any other is a repeat, or was sent ahead of one that
 and the client will send it again in its turn.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from aps.protocol.messages import Refused, Terms
+from aps.store.dense import Update
 
-PLAIN = Terms(0, 0)
+PLAIN = Terms()
 
 
 @dataclass(eq=False, slots=True)
@@ -21,6 +23,7 @@ class Cursor:
     block: int = 0
     kind: int = 0  # of the latest block
     terms: Terms = PLAIN
+    updates: Sequence[Update] = ()  # by tensor, if its terms have rules
     staleness: int = 0  # of the latest write
     refused: Refused | None = None  # the latest write that had a block refused
     replies: dict[int, bytes] = field(default_factory=dict)  # to its exchange, by block

@@ -61,6 +61,7 @@ class DenseShard:
         self.lengths = [(stop - start) * layout.itemsize for start, stop in self.blocks]
         self.versions = [0] * len(self.blocks)
         self.rules: Sequence[Rule] = ()
+        self.allowed: set[tuple[str, tuple[str, ...]]] = set()  # kinds, each with its live state
         self.values = backend.zeros(shard.size, layout.master)
         self.state: dict[int, Array] = {}
         self._runs = [[Run(start, stop, self._tensor_at(start))] for start, stop in self.blocks]
@@ -71,15 +72,25 @@ class DenseShard:
 
     def set_rules(self, rules: Sequence[Rule]) -> None:
         """Give each tensor its rule. State and step counts carry on, unless its kind changes."""
-        for place in state_places(rules):
-            if place not in self.state:
-                self.state[place] = self._backend.zeros(self.shard.size, self.layout.master)
+        self.allow(rules)
         for run in itertools.chain(*self._runs):
             if self.rules and self.rules[run.tensor].kind != rules[run.tensor].kind:
                 run.steps = 0
-        updates = {rule: Update(rule, self, self._backend) for rule in set(rules)}
-        self.rules, self._updates = rules, [updates[rule] for rule in rules]
-        self._split(t for t in range(1, len(rules)) if self._updates[t] is not self._updates[t - 1])
+        places = {rule: place for place, rule in enumerate(set(rules))}
+        self.rules, self._updates = rules, self.arrange(list(places), [places[r] for r in rules])
+
+    def allow(self, rules: Sequence[Rule]) -> None:
+        """Allocate the state that these rules, and those like them, use."""
+        for place in state_places(rules):
+            if place not in self.state:
+                self.state[place] = self._backend.zeros(self.shard.size, self.layout.master)
+        self.allowed |= {(rule.kind, rule.live_state()) for rule in set(rules)}
+
+    def arrange(self, rules: Sequence[Rule], groups: Sequence[int]) -> list[Update]:
+        """Each tensor's update, given which of the rules it takes."""
+        updates = [Update(rule, self, self._backend) for rule in rules]
+        self._split(t for t in range(1, len(groups)) if groups[t] != groups[t - 1])
+        return [updates[group] for group in groups]
 
     def isolate(self, tensors: Collection[int]) -> None:
         """Give these tensors runs of their own, so that `update` can leave them out."""
@@ -112,17 +123,18 @@ class DenseShard:
     def assign(self, block: int, slot: Slot) -> None:
         self._backend.assign(self.changing(block), *self.blocks[block], slot)
 
-    def update(self, block: int, slot: Slot, staleness: int, absent: Collection[int]) -> None:
-        launches = self.launches(block, staleness, absent)
+    def update(self, block: int, slot: Slot, launches: Sequence[Launch]) -> None:
         self._backend.update(self.changing(block), *self.blocks[block], slot, launches)
 
-    def launches(self, block: int, staleness: int, absent: Collection[int]) -> list[Launch]:
+    def launches(
+        self, block: int, staleness: int, absent: Collection[int], updates: Sequence[Update]
+    ) -> list[Launch]:
         """A step of the rules. Absent tensors keep their values, state and step count."""
-        launches, version = [], self.versions[block]
+        launches, version, updates = [], self.versions[block], updates or self._updates
         for run in self._runs[block]:
             if run.tensor not in absent:
                 run.steps += 1
-                launches.append(self._updates[run.tensor].launch(run, version, staleness))
+                launches.append(updates[run.tensor].launch(run, version, staleness))
         return launches
 
     def changing(self, block: int) -> Array:

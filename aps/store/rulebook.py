@@ -30,9 +30,8 @@ class Rulebook:
             return []
         return choose({p: self._build(s, "float32") for p, s in patterns.items()}, layout.names)
 
-    def require(self, patterns: Mapping[str, RuleSpec]) -> None:
-        for spec in patterns.values():
-            self._build(spec, "float32")
+    def build(self, specs: Iterable[RuleSpec], dtype: str = "float32") -> list[Rule]:
+        return [self._build(spec, dtype) for spec in specs]
 
     def _build(self, spec: RuleSpec, dtype: str) -> Rule:
         if spec.kind not in self._kinds:

@@ -1,6 +1,6 @@
 """A server's tables and the sessions that may use them, as the lead's events leave them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from aps.consistency import Bounded, Sync
@@ -32,6 +32,10 @@ class Needs:
         self.memory += memory
         self.dtypes.add(layout.dtype)
         self.variants |= {Variant.of(rule, layout.master) for rule in set(rules)}
+
+    def change_rules(self, shard: DenseShard, rules: Sequence[Rule]) -> None:
+        places = set(state_places(rules)) - set(shard.state)
+        self.add(shard.layout, rules, len(places) * int(shard.values.nbytes))
 
     def compile(self, backend: Backend) -> None:
         for dtype in self.dtypes:
@@ -66,12 +70,14 @@ class Store:
             needs.add(layout, rules, arrays * size)
             if isinstance(change.consistency, Sync):
                 needs.variants.update(accumulator.variants(layout))
+        elif isinstance(change, m.Equip) and change.use == "push":
+            table = self.table(change.table)
+            needs.change_rules(table.shard, self._pushed_rules(table, change))
         elif isinstance(change, m.Equip):
             self._check_equipment(self.table(change.table), change.use, needs)
         else:
             for table, rules in self._new_rules(change).items():
-                places = set(state_places(rules)) - set(table.shard.state)
-                needs.add(table.shard.layout, rules, len(places) * int(table.shard.values.nbytes))
+                needs.change_rules(table.shard, rules)
         if needs.memory > (free := self._max_memory - self._used):
             what = f"table {change.name!r}" if isinstance(change, m.Table) else "that change"
             raise LimitError(
@@ -106,7 +112,7 @@ class Store:
             case m.Configure() | m.Default():
                 self._set_rules(event)
             case m.Equip():
-                self._equip(self.table(event.table), event.use)
+                self._equip(self.table(event.table), event)
             case m.Hold() | m.Mark() | m.Uncut():
                 self._cut(event)
 
@@ -123,6 +129,9 @@ class Store:
                 session, self.sessions[session], bool(table.initialiser)
             )
         return table.cursors[session]
+
+    def agree(self, table: Table, cursor: Cursor, terms: m.Terms) -> None:
+        table.agree(cursor, terms, self._rulebook.build(terms.rules, table.shard.layout.dtype))
 
     def skip_rounds(self, session: int, rounds: Mapping[int, int]) -> dict[int, int]:
         """Move a session up to these rounds. Return how many it has passed, by table."""
@@ -189,7 +198,7 @@ class Store:
 
     def _check_equipment(self, table: Table, use: str, needs: Needs) -> None:
         name, layout = table.shard.name, table.shard.layout
-        if layout.dtype in INTEGERS:
+        if layout.dtype in INTEGERS and not (layout.viewed and use == "average"):
             raise MismatchError(f"table {name!r} is {layout.dtype}, and {use}() needs floats")
         if isinstance(table.mode, Bounded if use == "average" else Sync):
             other = "Sync()" if use == "average" else "Bounded()"
@@ -200,8 +209,19 @@ class Store:
             needs.memory += int(table.shard.values.nbytes)
             needs.variants.update(accumulator.variants(layout))
 
-    def _equip(self, table: Table, use: str) -> None:
-        if use == "exchange" and table.shard.blocks:
+    def _pushed_rules(self, table: Table, equip: m.Equip) -> list[Rule]:
+        shard = table.shard
+        shard.require_rules()
+        rules = self._rulebook.build(equip.rules, shard.layout.dtype)
+        for rule in rules:
+            require_same_kinds(shard.name, shard.layout, shard.rules, [rule] * len(shard.rules))
+        return rules
+
+    def _equip(self, table: Table, equip: m.Equip) -> None:
+        if (use := equip.use) == "push":
+            table.shard.allow(self._pushed_rules(table, equip))
+            self._charge(table)
+        elif use == "exchange" and table.shard.blocks:
             table.elastic = table.elastic or elastic.Elastic(table.shard, self.backend)
         elif use == "average" and not table.rounds:
             table.accumulate()
@@ -221,7 +241,7 @@ class Store:
             names = table.shard.layout.names
             return {table: configured(table.shard.rules, names, change.pattern, change.hyper)}
         if isinstance(change, m.Default):
-            self._rulebook.require(change.rules)
+            self._rulebook.build(change.rules.values())
             if change.weak and _only_assigns(change.rules) and change.group in self._defaults:
                 return {}  # a store with no optimizer takes whichever the others have set
             tables = [table for table in self._of_group(change.group) if not table.own_rules]

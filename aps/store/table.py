@@ -1,6 +1,6 @@
 """A table on one server: when each block may be written or read, and what a write does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aps.consistency import Async, Bounded, Sync
 from aps.errors import ApsError, ProtocolError
@@ -8,6 +8,7 @@ from aps.kernels.base import Backend, Slot
 from aps.limits import WEIGHTS, WINDOW
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD
+from aps.rules import Rule
 from aps.store.accumulator import Accumulator
 from aps.store.cursor import PLAIN, Cursor
 from aps.store.dense import DenseShard
@@ -51,15 +52,18 @@ class Table:
                 len(self.shard.blocks), 0, self.accumulator.close, self._first_round
             )
 
-    def agree(self, cursor: Cursor, terms: m.Terms) -> None:
+    def agree(self, cursor: Cursor, terms: m.Terms, rules: Sequence[Rule]) -> None:
         if not all(0 <= tensor < len(self.shard.layout.names) for tensor in terms.absent):
             raise ProtocolError(f"table {self.shard.name!r} has no such tensors")
         if terms.weight is not None and not self.accumulator:
             raise ProtocolError(f"table {self.shard.name!r} is not equipped to average")
         if terms.weight and not WEIGHTS[0] <= terms.weight <= WEIGHTS[1]:
             raise ProtocolError(f"{terms.weight} can't weigh an average")
+        if rules:
+            self._check_rules(rules, terms.groups)
         if terms.sequence == cursor.sequence:
             cursor.terms = terms
+            cursor.updates = self.shard.arrange(rules, terms.groups) if rules else ()
             self.shard.isolate(terms.absent)
 
     def admits(self, cursor: Cursor, kind: int, block: int) -> bool:
@@ -124,6 +128,13 @@ class Table:
             for watcher in watchers.values():
                 watcher(self)
 
+    def _check_rules(self, rules: Sequence[Rule], groups: Sequence[int]) -> None:
+        shard = self.shard
+        if len(groups) != len(shard.layout.names) or max(groups) >= len(rules):
+            raise ProtocolError(f"a push must give each tensor of table {shard.name!r} a rule")
+        if not shard.allowed >= {(rule.kind, rule.live_state()) for rule in rules}:
+            raise ProtocolError(f"table {shard.name!r} is not equipped for those rules")
+
     def _state(self) -> m.ShardState | None:
         if not (blocks := len(self.shard.blocks)):
             return None
@@ -150,9 +161,10 @@ class Table:
         if accumulator and self.rounds:
             if slot or terms.absent:
                 last = self.rounds.awaits_only(cursor.session)
-                accumulator.add(block, slot, terms, staleness, last)
+                accumulator.add(cursor, slot, staleness, last)
         elif slot and cursor.kind == GRAD:
-            self.shard.update(block, slot, staleness, terms.absent)
+            launches = self.shard.launches(block, staleness, terms.absent, cursor.updates)
+            self.shard.update(block, slot, launches)
         elif slot and cursor.kind == ASSIGN:
             self.shard.assign(block, slot)
         elif slot and self.elastic and terms.alphas:
@@ -185,4 +197,5 @@ class Table:
             self.shard.versions[cursor.block] += 1
         cursor.block += 1
         if cursor.block == len(self.shard.blocks):
-            cursor.sequence, cursor.block, cursor.terms = cursor.sequence + 1, 0, PLAIN
+            cursor.sequence, cursor.block = cursor.sequence + 1, 0
+            cursor.terms, cursor.updates = PLAIN, ()

@@ -7,8 +7,10 @@ where it belongs, on any loop, and it is always known which bytes have gone.
 
 import asyncio
 import contextlib
+import os
 import socket
 import sys
+import weakref
 from collections.abc import Callable
 
 from aps import limits
@@ -21,6 +23,18 @@ from aps.protocol.messages import Message, Refusal
 READS_PER_TURN = 8  # then other connections have theirs
 VECTORS = 512  # per system call; kernels take 1,024
 SMALL = 16 * 1024  # payloads under this wait for company, and share a system call
+
+# A forked child, such as a DataLoader's, would keep its parent's connections open and so hide
+# the parent's death.
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    for sock in list(_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 class Handler:
@@ -45,6 +59,7 @@ class Handler:
 class Stream:
     def __init__(self, sock: socket.socket, handler: Handler, message_limit: int) -> None:
         _tune(sock)
+        _sockets.add(sock)
         self.parser = frames.Parser(handler, message_limit)
         self.blocked = False  # the socket is full: write no more blocks until `on_turn`
         self.closed = False

@@ -1,0 +1,143 @@
+"""A job's servers, as actors across a Ray cluster."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import ipaddress
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import ray
+
+from aps import limits, options, plugins
+from aps.errors import ApsError, UnavailableError, UsageError
+from aps.loops import LoopThread
+from aps.processes import allow_many_connections
+
+__all__ = ["Cluster"]
+
+
+class Cluster:
+    """Servers spread over the nodes, from `start()` to `stop()` or for the length of a `with`.
+
+    `plugins` name modules or files that every node has. `actor_options` are Ray's.
+    """
+
+    def __init__(
+        self,
+        servers: int = 1,
+        *,
+        device: str = "cpu",
+        plugins: str | Iterable[str] = (),
+        insecure: bool = False,
+        timeout: float = 120.0,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._servers = limits.whole("servers", servers, 1)
+        limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
+        if device not in ("cpu", "cuda"):
+            raise UsageError(f'device must be "cpu" or "cuda", since Ray picks the GPU: {device!r}')
+        self._device = "cuda:0" if device == "cuda" else device
+        self._plugins = [plugins] if isinstance(plugins, str) else list(map(str, plugins))
+        self._insecure = options.flag("insecure", insecure)
+        self._timeout = limits.number("timeout", timeout, 0)
+        needs = {"num_cpus": 1, "num_gpus": int(device == "cuda"), "scheduling_strategy": "SPREAD"}
+        self._options: dict[str, Any] = {**needs, **(actor_options or {})}
+        self._actors: list[Any] = []
+        self._addresses: list[str] = []
+
+    @property
+    def address(self) -> str:
+        """The job's address, for `Client(address=…)` in any task or actor."""
+        if not self._addresses:
+            raise UsageError("this cluster isn't running; use it in a `with`, or start() it")
+        return ",".join(self._addresses)
+
+    def start(self) -> str:
+        """Start the servers, and return the job's address."""
+        if self._actors:
+            raise UsageError("this cluster is already running")
+        if not ray.is_initialized():
+            raise UsageError("Ray isn't running here; call ray.init() first")
+        hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+        if len(hosts) > 1 and not self._insecure and not all(map(_is_loopback, hosts)):
+            raise UsageError(
+                "these nodes must reach the servers over the network, where anyone could read and "
+                "change the model; pass insecure=True if you trust it"
+            )
+        actor = ray.remote(_Shard).options(**self._options)
+        self._actors = [actor.remote() for _ in range(self._servers)]
+        try:
+            self._addresses = self._serve()
+        except BaseException:
+            self.stop()
+            raise
+        return self.address
+
+    def stop(self) -> None:
+        actors, self._actors, running = self._actors, [], bool(self._addresses)
+        self._addresses = []
+        try:
+            if running:  # in good order first, so that clients hear that the job is over
+                closing = [actor.close.remote() for actor in actors]
+                ray.wait(closing, num_returns=len(closing), timeout=self._timeout)
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _serve(self) -> list[str]:
+        settings = self._device, self._plugins, self._insecure
+        starting = [actor.serve.remote(*settings) for actor in self._actors]
+        try:
+            addresses: list[str] = ray.get(starting, timeout=self._timeout)
+        except ray.exceptions.GetTimeoutError:
+            raise UnavailableError(
+                f"Ray didn't start {self._servers} servers with {self._options} in "
+                f"{self._timeout:g} s; add nodes, or ask for less with actor_options="
+            ) from None
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ApsError):
+                raise error.cause from None
+            raise
+        return addresses
+
+
+class _Shard:
+    """The actor. Its server has a thread of its own, with uvloop."""
+
+    def serve(self, device: str, modules: Sequence[str], insecure: bool) -> str:
+        from aps.server import Server
+
+        allow_many_connections()
+        host = ray.util.get_node_ip_address() if insecure else "127.0.0.1"
+        rules = [rule for name in modules for rule in plugins.load(name)]
+        listening = concurrent.futures.Future[str]()
+
+        async def run() -> None:
+            async with Server(host, device=device, rules=rules, insecure=insecure) as server:
+                self._stop = partial(asyncio.get_running_loop().call_soon_threadsafe, server.stop)
+                listening.set_result(str(server.address))
+                await server.wait()
+
+        self._running = LoopThread("aps-server").submit(run())
+        either: list[concurrent.futures.Future[Any]] = [listening, self._running]
+        address: str = next(concurrent.futures.as_completed(either)).result()
+        return address
+
+    def close(self) -> None:
+        self._stop()
+        self._running.result()
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

@@ -1,0 +1,37 @@
+"""PyTorch models and optimizers, trained through a job's servers. docs/pytorch.md is the manual."""
+
+from typing import Any
+
+import torch
+
+from aps.algorithms import Algorithm, Downpour
+from aps.torch.client import Client
+
+__all__ = ["attach", "load"]
+
+EVERY_STEP = Downpour()
+
+
+def attach(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    algorithm: Algorithm = EVERY_STEP,
+    overlap: bool = False,
+    **options: Any,
+) -> Client:
+    """Join a job, so that `optimizer.step()` trains its weights. Returns a started client.
+
+    The first worker's model initialises the job, and every other receives it. `options` are
+    `aps.Client`'s. Without an optimizer, the client publishes the model, or follows it.
+    """
+    client = Client(model, optimizer, algorithm, overlap, **options)
+    client.start()
+    return client
+
+
+def load(model: torch.nn.Module, **options: Any) -> int:
+    """Give `model` the job's current weights and buffers. Returns their version."""
+    options["readonly"] = True
+    with attach(model, **options) as reader:
+        return reader.snapshot()

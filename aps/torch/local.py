@@ -1,0 +1,63 @@
+"""The algorithms whose optimizer stays here, and meets the servers every few steps."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from aps.algorithms import Algorithm, Averaging, Cadence
+from aps.consistency import Sync
+from aps.monitor import everyone
+from aps.torch.buffers import share_buffers
+from aps.torch.part import Part
+from aps.torch.tables import Tables
+from aps.torch.training import Call, Training
+
+
+class Local(Training):
+    def __init__(
+        self, tables: Tables, optimizer: Optimizer, call: Call, algorithm: Algorithm
+    ) -> None:
+        super().__init__(tables, optimizer, call)
+        self._algorithm = algorithm
+        self._cadences: dict[Part, Cadence] = {}
+        self._steps = 0  # since the last meeting
+        self._stepping = False
+
+    def flush(self) -> None:
+        if not self._steps:
+            return
+        self._keep_up()
+        steps, self._steps, tables = self._steps, 0, self._tables
+        in_step = isinstance(self._algorithm, Averaging) or isinstance(tables.main.mode, Sync)
+        works = [cadence.meet(steps) for cadence in self._cadences.values()]
+        works.append(share_buffers(tables, in_step=in_step))
+
+        async def meet() -> None:
+            await everyone(work() for work in works)
+            await tables.member.wait()
+
+        self._call(meet)
+
+    def forget(self) -> None:
+        self._cadences.clear()  # they measure Downpour's updates from the weights that they met
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._keep_up()
+        self._stepping = True
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._stepping:  # a subclass that calls its parent's step has the hooks run twice
+            return
+        self._stepping = False
+        for part in self._cadences:
+            part.diverge()
+        self._steps += 1
+        if self._steps == self._algorithm.every:
+            self.flush()
+
+    def _keep_up(self) -> None:
+        self._prepare()
+        for part in self._tables.trained:
+            if part not in self._cadences:
+                self._call(self._tables.member.wait)
+                self._cadences[part] = Cadence(part.binding, self._algorithm)

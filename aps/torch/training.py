@@ -1,0 +1,66 @@
+"""How `optimizer.step()` reaches aps: through torch's own hooks, so the object stays as it was."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from aps.binding import Work
+from aps.errors import UsageError
+from aps.torch import groups
+from aps.torch.tables import Tables
+
+ATTACHED = "_aps_attached"
+
+Call = Callable[[Work[None]], None]  # runs work on the client's loop, and waits for it
+
+
+class Training(ABC):
+    def __init__(self, tables: Tables, optimizer: Optimizer, call: Call) -> None:
+        self._tables, self._optimizer, self._call = tables, optimizer, call
+        self._hooks = [
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
+            optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
+        ]
+        setattr(optimizer, ATTACHED, True)
+
+    @staticmethod
+    def require_free(optimizer: Optimizer) -> None:
+        if hasattr(optimizer, ATTACHED):
+            raise UsageError("this optimizer is attached already; stop() that client first")
+
+    def detach(self) -> None:
+        delattr(self._optimizer, ATTACHED)
+        for hook in self._hooks:
+            hook.remove()
+
+    def flush(self) -> None:  # noqa: B027
+        """Send what the steps so far have kept back."""
+
+    def finish(self) -> None:
+        """No more steps will follow."""
+        self.flush()
+
+    @abstractmethod
+    def forget(self) -> None:
+        """The model and the job's weights are about to be made the same, one way or the other."""
+
+    @abstractmethod
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None: ...
+
+    def _prepare(self) -> dict[str, int]:
+        """Give each parameter that is now trained a table. Return their groups, by name."""
+        tables = self._tables
+        tables.refresh()
+        trained = groups.trained(self._optimizer, tables.inventory.tensors)
+        if not tables.covered.issuperset(trained):
+            groups.require_trainable(self._optimizer, tables.inventory.tensors)
+            tables.settle()
+            self._call(partial(tables.extend, trained))
+        return trained
