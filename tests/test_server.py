@@ -71,8 +71,10 @@ async def insider(serve):
         (pack(200, 0, 1, 1, 1, 0, 0), "kind 200"),
         (frames.message(m.Terms(1, 1, frozenset({5}))), "no such tensors"),
         (frames.message(m.Stop()), "no place"),
+        (frames.message(m.Terms(1, 1, rules=(aps.Add().spec(),), groups=(1,))), "each tensor"),
+        (frames.message(m.Terms(1, 1, rules=(aps.Adam().spec(),), groups=(0,))), "not equipped"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 async def test_a_bad_frame_from_a_member_changes_nothing(insider, frame, complaint):
     job, data = insider
