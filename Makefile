@@ -8,6 +8,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/aps demo
 
 test: .venv/ready
+	tests/install-tools
 	.venv/bin/pytest -m "not gpu"
 
 lint: .venv/ready

@@ -42,13 +42,13 @@ def algorithms():
 class Worker:
     """Trains on numbered batches, at the learning rate of that point in the whole run."""
 
-    def __init__(self, rank, epochs, seconds, lr):
+    def __init__(self, rank, epochs, seconds, lr, betas):
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self.images, self.labels = example.load("train")
         self.batches = example.shuffled(len(self.labels), epochs)
         self.model = example.network()
-        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=betas)
         self._seconds, self._lr = seconds * (SLOWDOWN if rank == WORKERS - 1 else 1), lr
         self.history = []  # (seconds, weights), which are scored once the clock has stopped
 
@@ -125,9 +125,10 @@ def straggler(epochs: int = 3, seconds: float = 0.1, plot: Path = ROOT / "docs/s
     isolate()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     curves = {
-        # Its batches are four times as large, and Adam's rate grows with their square root.
-        "DistributedDataParallel": curve(under_ddp, epochs, seconds, 2 * example.LR),
-        "aps": curve(under_aps, epochs, seconds, example.LR),
+        # Its batches are four times as large, and Adam's rate grows with their square root. Its
+        # gradients are fresh, so it keeps the usual momentum.
+        "DistributedDataParallel": curve(under_ddp, epochs, seconds, 2 * example.LR, (0.9, 0.999)),
+        "aps": curve(under_aps, epochs, seconds, example.LR, example.BETAS),
     }
     for name, (*_, (taken, accuracy)) in curves.items():
         print(f"{name:<26}{epochs * 60_000 / taken:,.0f} samples/s  {taken:.0f} s  {accuracy:.4f}")

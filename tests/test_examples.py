@@ -9,20 +9,30 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tools import require
+
 ROOT = Path(__file__).parent.parent
+COMMAND = re.compile(r"^(?:aps run|python) .*", re.MULTILINE)
 COMMANDS = [
     command
     for example in sorted(ROOT.glob("examples/*.py"))
-    for command in re.findall(r"^(?:aps run|python) .*", example.read_text(), re.MULTILINE)
+    for command in COMMAND.findall(example.read_text())
 ]
+
+
+def output(command):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env["OPENBLAS_NUM_THREADS"] = "1"
+    return subprocess.check_output(command.split(), cwd=ROOT, env=env, text=True)
+
+
+def documented(example):
+    return re.search(COMMAND, (ROOT / "examples/pytorch" / example).read_text())[0]
 
 
 @functools.cache
 def accuracy(command):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    env["OPENBLAS_NUM_THREADS"] = "1"
-    output = subprocess.check_output(command.split(), cwd=ROOT, env=env, text=True)
-    [found] = re.findall(r"final accuracy (\S+)", output)
+    [found] = re.findall(r"final accuracy (\S+)", output(command))
     return float(found)
 
 
@@ -34,3 +44,18 @@ def test_every_example_has_a_command():
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.partition("/")[2])
 def test_an_example(command):
     assert accuracy(command) >= accuracy("python examples/digits.py") - 0.02 > 0.94
+
+
+@pytest.mark.parametrize(
+    ("example", "shorter", "least"),
+    [("fashion_mnist.py", "--epochs 1", 0.86), ("learner_actors.py", "--updates 200", 0.55)],
+)
+def test_an_example_on_fashion_mnist(example, shorter, least):
+    require(Path("/usr/share/datasets/fashion-mnist").exists(), "dataset-fashion-mnist")
+    assert accuracy(f"{documented(example)} {shorter}") > least
+
+
+def test_fine_tuning_lowers_the_loss():
+    said = output(f"{documented('finetune_gpt2.py')} --steps 4")
+    before, after = re.search(r"loss went from (\S+) to (\S+)", said).groups()
+    assert float(after) < float(before) - 0.1

@@ -19,6 +19,7 @@ import aps.torch
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 BATCH, LR = 128, 3e-3
+BETAS = 0.3, 0.999  # stale gradients act as momentum, so the optimizer needs less of its own
 ALGORITHMS = {
     "alone": None,
     "async": {},
@@ -68,7 +69,9 @@ def accuracy(model, images, labels):
 
 def train(model, optimizer, images, labels, batches):
     """An ordinary training loop."""
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, LR, total_steps=len(batches))
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, LR, total_steps=len(batches), cycle_momentum=False
+    )
     for step, rows in enumerate(batches):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(images[rows]), labels[rows])
@@ -89,7 +92,7 @@ def main():
     torch.manual_seed(0)
     images, labels = load("train", args.data)
     batches, model = shuffled(len(labels), args.epochs), network()
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), betas=BETAS)
     if args.algorithm == "alone":
         train(model, optimizer, images, labels, batches)
     else:
