@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Self, cast
 
-from aps import limits
+from aps import limits, options
+from aps.dashboard.launch import start_dashboard
 from aps.errors import UsageError
 from aps.processes import Family, start_servers
 
@@ -14,13 +16,18 @@ Plugin = str | os.PathLike[str] | ModuleType
 
 
 class LocalCluster:
-    """Servers on free loopback ports, for the length of a `with` or an `async with`.
+    """Servers on free loopback ports, from `start()` to `stop()` or within a `with`.
 
     `plugins` are modules, or their names or files, that define rules with `@aps.rule`.
     """
 
     def __init__(
-        self, servers: int = 1, *, device: str = "cpu", plugins: Plugin | Iterable[Plugin] = ()
+        self,
+        servers: int = 1,
+        *,
+        device: str = "cpu",
+        plugins: Plugin | Iterable[Plugin] = (),
+        dashboard: bool = False,
     ) -> None:
         self._servers = limits.whole("servers", servers, 1)
         limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
@@ -29,14 +36,16 @@ class LocalCluster:
         for plugin in cast(Iterable[Plugin], [plugins] if alone else plugins):
             where = plugin.__file__ if isinstance(plugin, ModuleType) else plugin
             self._arguments.append(f"--plugin={where}")
-        self._family = Family()
+        self._dashboard = options.flag("dashboard", dashboard)
+        self._url: str | None = None
+        self._family, self._watchers = Family(), Family()
         self._addresses: list[str] = []
 
     @property
     def address(self) -> str:
         """The job's address, for `Client(address=…)`."""
         if not self._addresses:
-            raise UsageError("this cluster isn't running; use it in a `with` or an `async with`")
+            raise UsageError("this cluster isn't running; use it in a `with`, or start() it")
         return ",".join(self._addresses)
 
     @property
@@ -44,19 +53,41 @@ class LocalCluster:
         """The servers' process ids, in the order of the address."""
         return [server.pid for server in self._family.children]
 
-    def __enter__(self) -> Self:
+    @property
+    def dashboard_url(self) -> str | None:
+        return self._url
+
+    def start(self) -> str:
+        """Start the servers, and return the job's address."""
         if self._family.children:
             raise UsageError("this cluster is already running")
         try:
             self._addresses = start_servers(self._family, [self._arguments] * self._servers)
+            if self._dashboard:
+                self._url = start_dashboard(self._watchers, self.address)
+                print(f"aps: the dashboard is at {self._url}", file=sys.stderr)
         except BaseException:
-            self._family.end()
+            self.stop()
             raise
+        return self.address
+
+    def stop(self) -> None:
+        self._addresses, self._url = [], None
+        with self._family:
+            self._watchers.end()
+
+    def _repr_html_(self) -> str | None:
+        """How a notebook shows it."""
+        link = f'<a href="{self._url}" target="_blank">aps dashboard</a>'
+        frame = f'<iframe src="{self._url}" title="aps" width="100%" height="720"></iframe>'
+        return self._url and f"<p>{link}</p>{frame}"
+
+    def __enter__(self) -> Self:
+        self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._addresses = []
-        self._family.end()
+        self.stop()
 
     async def __aenter__(self) -> Self:
         starting = asyncio.ensure_future(asyncio.to_thread(self.__enter__))

@@ -68,7 +68,8 @@ class Controller:
                 await session.opened()
                 # Counted only once answered, so a call that was cancelled can be made again.
                 request = m.Consult(self._plan, wish, session.orders + 1)
-                told = await session.call(session.monitor.meet(request, m.Told))
+                with session.queue.meter.meeting:
+                    told = await session.call(session.monitor.meet(request, m.Told))
             except EvictedError:  # its order has gone to another worker, so nothing is lost
                 continue
             session.orders += wish == "next"

@@ -10,9 +10,12 @@ import heapq
 import itertools
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable
+from time import perf_counter
 from typing import Any, TypeVar
 
 from aps import limits
+from aps.errors import NonFiniteError
+from aps.meter import Meter
 
 T = TypeVar("T")
 Place = tuple[int, int, "Job"]  # in a heap: minus the priority, then a ticket
@@ -50,13 +53,17 @@ def turn() -> Generator[None, None, None]:
 class Operation:
     """One call's coroutines. Awaiting it waits for them all, and raises the first failure."""
 
-    __slots__ = ("_left", "_seen", "_waiters", "error", "on_cancel", "priority", "result")
+    __slots__ = (
+        "_began", "_left", "_meter", "_seen", "_waiters", "error", "on_cancel", "priority",
+        "result",
+    )  # fmt: skip
 
-    def __init__(self, priority: int = 0) -> None:
+    def __init__(self, meter: Meter, priority: int) -> None:
         self.priority = priority
         self.error: Exception | None = None
         self.result: Any = None
         self.on_cancel: list[Callable[[], None]] = []  # called if an awaiter is cancelled
+        self._meter, self._began = meter, perf_counter()
         self._left = 0
         self._seen = False  # its failure has been raised
         self._waiters: list[asyncio.Future[None]] = []
@@ -71,7 +78,8 @@ class Operation:
     def __await__(self) -> Generator[Any, None, Any]:
         if self._left:
             try:
-                yield from _wait_in(self._waiters).__await__()
+                with self._meter.waiting:
+                    yield from _wait_in(self._waiters).__await__()
             except asyncio.CancelledError:
                 self.cancel()
                 raise
@@ -101,6 +109,7 @@ class CoQueue:
     def __init__(
         self, on_idle: Callable[[], None] = lambda: None, capacity: int = limits.QUEUED
     ) -> None:
+        self.meter = Meter()
         self._on_idle, self._capacity = on_idle, capacity
         self._loop = asyncio.get_running_loop()
         self._jobs: set[Job] = set()
@@ -119,7 +128,7 @@ class CoQueue:
         if len(self._jobs) + coroutines > self._capacity:
             fix = "wait() for some before queueing more"
             limits.at_most(len(self._jobs) + coroutines, self._capacity, "queued transfers", fix)
-        return Operation(priority)
+        return Operation(self.meter, priority)
 
     def put(
         self,
@@ -163,9 +172,10 @@ class CoQueue:
 
     async def wait(self) -> None:
         """Until the queue is empty. Raises the first failure that nobody has yet seen."""
-        self.run()
-        if self._jobs:
-            await _wait_in(self._waiters)
+        with self.meter.waiting:
+            self.run()
+            if self._jobs:
+                await _wait_in(self._waiters)
         if self._failed:
             failed, self._failed = self._failed, []
             for operation in failed:
@@ -201,11 +211,13 @@ class CoQueue:
         operation = job.operation
         if error and not operation.error:
             operation.error = error
+            self.meter.refused += isinstance(error, NonFiniteError)
             if self._failed and self._failed[-1]._seen:
                 self._failed.pop()
             self._failed.append(operation)
         operation._left -= 1
         if not operation._left:
+            self.meter.finished(operation._began)
             operation.on_cancel.clear()
             _wake(operation._waiters)
         if not self._jobs:

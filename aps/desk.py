@@ -7,8 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from aps.census import Census
 from aps.control.lead import Lead
 from aps.errors import ApsError, LimitError, MismatchError, ProtocolError
+from aps.gauges import Gauges
 from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
 from aps.replica import EventLog, Follower
@@ -37,6 +39,7 @@ class Desk:
         self.job: tuple[m.Server, ...] = ()
         self.lead: Lead | None = None
         self.events: EventLog | None = None
+        self.gauges, self._census = Gauges(store), Census()
         self._follower: Follower | None = None
         self._store, self._send, self._on_event = store, send, on_event
         self._evict_after, self._exit_when_done = evict_after, exit_when_done
@@ -58,7 +61,8 @@ class Desk:
     def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Standing:
         if session in self._silence:
             self._silence[session] = 0.0
-        return self.lead.heartbeat(session, beat.metrics) if self.lead else m.Standing()
+        self._census.hear(session, beat)
+        return self.lead.heartbeat(session) if self.lead else m.Standing()
 
     def connection(self, session: int, *, up: bool) -> None:
         """Note that a session's control connection has come or gone."""
@@ -74,6 +78,7 @@ class Desk:
         if self.lead:
             self.lead.tick(seconds)
             self._hear(self._report())
+            self._census.tick(self.lead)
 
     async def close(self) -> None:
         if self._follower:
@@ -87,8 +92,10 @@ class Desk:
             case m.Bind():
                 self._bind(body)
                 self._send(session, number, m.Done())
-            case m.Describe() if not self.job:
-                self._send(session, number, m.Description([], [], {}))
+            case m.Survey():
+                shard = self.gauges.read(sample=body.sample)
+                lead = self._census.read(self.lead, body) if self.lead else None
+                self._send(session, number, m.Report(self.instance, self.job, shard, lead))
             case _ if not self.job:
                 raise ProtocolError("no worker has used this server yet")
             case m.Prepare():
@@ -103,6 +110,9 @@ class Desk:
                 raise evicted()
             case m.Reach():
                 self._reaching[session, number] = body.event
+            case m.Leave() if self.lead and body.last:
+                self._census.hear(session, body.last)
+                self.lead.request(session, number, body)
             case _ if self.lead:
                 self.lead.request(session, number, body)
             case _:
@@ -120,6 +130,7 @@ class Desk:
                 self._follower = Follower(instances[0], self._report, self._follow)
             else:
                 self.lead = Lead(len(instances), exit_when_done=self._exit_when_done)
+                self.lead.on_news = self._census.on_news
                 self.events = EventLog(instances[1:], self._hear)
         if self._follower:
             self._follower.learn(bind.lead, bind.job[0].address)
@@ -186,6 +197,7 @@ class Desk:
             events, answers = self.lead.take()
             for event in events:
                 self.events.append(self._applied + 1, event)
+                self._census.on_event(event)
                 self._apply(event)
             for answer in answers:
                 self._send(*answer)
@@ -209,4 +221,5 @@ class Desk:
             self._silence[event.session] = 0.0
         elif isinstance(event, m.Ended):
             del self._silence[event.session]
+            self.gauges.blocked.pop(event.session, None)
         self._on_event(event)

@@ -23,6 +23,12 @@ BATCHES = 2**40  # and epochs, in a plan
 WEIGHTS = 1e-15, 1e15  # of an average, so that float32 holds their products
 METRICS = 256  # names per client
 
+# What a survey holds, so that watching costs a large job no more than a small one
+TABLES_SHOWN = 256  # the largest
+TENSORS_SHOWN = 1024  # whose gradients are measured
+EVENTS_SHOWN = 1000  # the latest
+DEPARTED_SHOWN = 256  # workers
+
 
 def at_most(count: int, limit: int, what: str, fix: str) -> None:
     if count > limit:

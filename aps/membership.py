@@ -11,7 +11,6 @@ from aps.coq import CoQueue
 from aps.errors import ApsError, EvictedError, UnavailableError, UsageError
 from aps.monitor import stop_servers
 from aps.options import Options
-from aps.protocol import messages as m
 from aps.session import Session
 
 log = logging.getLogger("aps")
@@ -65,6 +64,7 @@ class Membership:
                 await begin(session)
                 self._process = os.getpid()
             except BaseException as error:
+                session.monitor.failure = error if isinstance(error, Exception) else None
                 self.abandon(error if isinstance(error, ApsError) else None)
                 if not isinstance(error, EvictedError):
                     raise
@@ -88,6 +88,8 @@ class Membership:
 
     async def exit(self, error: BaseException | None) -> None:
         """Stop, as suits the way that a `with` block ended."""
+        if self._session and isinstance(error, Exception):
+            self._session.monitor.failure = error
         if not error:
             await self.stop(shutdown=False)
         elif isinstance(error, Exception) and not (self._process and self._may_wait_for_others()):
@@ -120,7 +122,7 @@ class Membership:
 
     async def _leave(self) -> None:
         with contextlib.suppress(UnavailableError):  # then it has as good as left
-            await self.session.call(self.session.monitor.ask(m.Leave(), m.Done))
+            await self.session.call(self.session.monitor.leave())
 
     async def _stop_servers(self) -> None:
         timeout = self.options.timeout

@@ -7,8 +7,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from aps import limits
 from aps.address import Address
-from aps.errors import ApsError, ProtocolError, UnavailableError, UsageError
+from aps.errors import ApsError, ProtocolError, StoppedError, UnavailableError, UsageError
+from aps.meter import Meter
 from aps.options import Options
 from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
@@ -24,13 +26,14 @@ Met = TypeVar("Met", m.Done, m.Told)
 
 
 class Monitor:
-    """Other threads may read its attributes and add to `metrics`."""
+    """Other threads may read its attributes, add to `metrics` and set `failure`."""
 
     def __init__(
         self,
         options: Options,
         session: int,
         job: tuple[m.Server, ...],
+        meter: Meter,
         on_failure: Callable[[ApsError], None],
     ) -> None:
         self.job = job  # once known, no other servers will do
@@ -39,6 +42,8 @@ class Monitor:
         self.gathered = False  # at some time, no expected worker was missing
         self.metrics: dict[str, float] = {}
         self.error: ApsError | None = None
+        self.failure: BaseException | None = None  # that the worker is leaving for
+        self._meter = meter
         self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
         lead, *others = options.servers
         self._channels = [
@@ -89,10 +94,13 @@ class Monitor:
     async def reach(self, event: int) -> None:
         await everyone(self._reach(channel, event) for channel in self._channels)
 
+    async def leave(self) -> None:
+        await self.ask(self._farewell(refused=False), m.Done)
+
     def close(self, error: ApsError) -> None:
         if self.joined and (stream := self._channels[0].stream):
             refused = not isinstance(error, UnavailableError)
-            stream.send(m.Leave(refused))  # spares the others a wait, if it gets through
+            stream.send(self._farewell(refused))  # spares the others a wait, if it gets through
         self.error = self.error or error
         for channel in self._channels:
             channel.close(error)
@@ -133,7 +141,11 @@ class Monitor:
             ) from None
 
     def _heartbeat(self) -> m.Heartbeat:
-        return m.Heartbeat(self.metrics.copy())
+        return m.Heartbeat(self.metrics.copy(), self._meter.effort(), self._meter.take_latencies())
+
+    def _farewell(self, refused: bool) -> m.Leave:
+        text = repr(self.failure)[: limits.NAME_LENGTH] if self.failure else None
+        return m.Leave(refused, text, self._heartbeat())
 
     def _hear_lead(self, notice: m.Message) -> None:
         if isinstance(notice, m.Ended):
@@ -154,6 +166,7 @@ class Monitor:
 
     def _fail(self, error: ApsError) -> None:
         if not self.error:
+            self.failure = None if isinstance(error, StoppedError) else error
             self.close(error)
             self._on_failure(error)
 

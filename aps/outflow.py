@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from aps.gauges import Gauges
 from aps.protocol.frames import DATA, LIVE, REPLIES, pack
 from aps.store.cursor import Cursor
 from aps.store.table import Table
@@ -33,9 +34,13 @@ class Outflow:
     """`watch(table)` asks for a `stir` at its next change, and `later()` for another `pump`."""
 
     def __init__(
-        self, stream: Stream, watch: Callable[[Table], None], later: Callable[[], None]
+        self,
+        stream: Stream,
+        gauges: Gauges,
+        watch: Callable[[Table], None],
+        later: Callable[[], None],
     ) -> None:
-        self._stream, self._watch, self._later = stream, watch, later
+        self._stream, self._gauges, self._watch, self._later = stream, gauges, watch, later
         self._pulls: dict[int, Pull] = {}  # by table
         self._ready: list[tuple[int, int, Pull]] = []  # the most urgent first, then the oldest
         self._order = itertools.count()
@@ -103,6 +108,8 @@ class Outflow:
 
     def _deliver(self, pull: Pull, block: int, version: int, payload: memoryview) -> None:
         self._fetching -= 1
+        self._gauges.sent += len(payload)
+        pull.cursor.pulled = version
         header = pack(DATA, 0, pull.table.id, pull.ticket, block, len(payload), version)
         self._stream.lend(header, payload)
         if not self._pumping:

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable
 
 from aps.errors import ProtocolError
+from aps.gauges import Gauges
 from aps.kernels.base import Slot
 from aps.limits import WINDOW
 from aps.outflow import Outflow, Pull
 from aps.protocol.frames import ACK, ASSIGN, EXCHANGE, GRAD, OPEN, PING, PULL, SKIP, Header, pack
 from aps.protocol.messages import Message, Terms
+from aps.stats import bucket
 from aps.store.cursor import Cursor
 from aps.store.store import Store
 from aps.store.table import PEER, Table
@@ -19,14 +21,21 @@ ACK_EVERY = WINDOW // 4
 
 class Peer(Handler):
     def __init__(
-        self, stream: Stream, session: int, store: Store, on_lost: Callable[[Exception], None]
+        self,
+        stream: Stream,
+        session: int,
+        store: Store,
+        gauges: Gauges,
+        on_lost: Callable[[Exception], None],
     ) -> None:
         self.stream = stream
         self._session, self._store, self._backend = session, store, store.backend
-        self._on_lost = on_lost
+        self._gauges, self._on_lost = gauges, on_lost
         self._opened: dict[int, tuple[Table, Cursor]] = {}
-        self._outflow = Outflow(stream, self._watch, self._later)
+        self._outflow = Outflow(stream, gauges, self._watch, self._later)
         self._held: dict[Table, int] = {}  # the kind of the write
+        self._awaited: set[Table] = set()  # where it has nothing to do but wait for others
+        self._blocked = gauges.blocked[session]
         self._slot: Slot | None = None  # of the block that is arriving
         self._due = False  # the loop has a turn scheduled
 
@@ -51,6 +60,7 @@ class Peer(Handler):
         else:
             if not length:
                 self._check_write(header)
+            self._gauges.received += length
             self._write(*self._opened[number], kind, sequence, block, value)
 
     def on_message(self, number: int, body: Message) -> None:
@@ -63,6 +73,11 @@ class Peer(Handler):
 
     def on_lost(self, error: Exception) -> None:
         self._on_lost(error)
+
+    def close(self) -> None:
+        self.stream.close()
+        for table in list(self._awaited):
+            self._unblock(table)
 
     def release(self) -> None:
         """Give back the credit of the held writes that can now go on."""
@@ -86,6 +101,8 @@ class Peer(Handler):
             self._outflow.stir(table)
             if not cursor.block % ACK_EVERY:
                 self._acknowledge(table, cursor, WINDOW)
+            if not cursor.block and kind != ASSIGN:
+                self._gauges.staleness[table.group][bucket(cursor.staleness)] += 1
             return
         # Nothing is kept of a block that can't be applied now: the client still has it.
         if slot:
@@ -97,8 +114,20 @@ class Peer(Handler):
 
     def _watch(self, table: Table) -> None:
         table.watchers[self._session, PEER] = self._stir
+        idle = table in self._held or not self._opened[table.id][1].block
+        if idle and (table.rounds or table.fence) and table not in self._awaited:
+            self._awaited.add(table)
+            self._blocked.start()
+
+    def _unblock(self, table: Table) -> None:
+        if table in self._awaited:
+            self._awaited.remove(table)
+            self._blocked.stop()
 
     def _stir(self, table: Table) -> None:
+        if self.stream.closed:
+            return
+        self._unblock(table)
         if table in self._held:
             cursor = self._opened[table.id][1]
             # Waiting until a whole window will be taken spares the client from sending it twice.

@@ -1,5 +1,6 @@
 """Child processes that never outlive the program that started them."""
 
+import asyncio
 import contextlib
 import os
 import resource
@@ -8,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from aps import limits
@@ -107,6 +108,14 @@ class Failure(NamedTuple):
 def first_failure(role: str, family: Family) -> Failure | None:
     failures = (Failure.of(f"{role} {i}", child) for i, child in enumerate(family.children))
     return next(filter(None, failures), None)
+
+
+async def when_orphaned(parent: int | None, stop: Callable[[], object]) -> None:
+    """A child's side of the promise, for a parent that is killed outright."""
+    if parent:
+        while os.getppid() == parent:
+            await asyncio.sleep(0.5)
+        stop()
 
 
 def allow_many_connections() -> None:

@@ -135,7 +135,7 @@ class Server:
             self._drop_peer(session)
             self._callers.remove(caller)
             lost = partial(self._drop_peer, session, caller.origin)
-            self._peers[session] = Peer(stream, session, self.store, lost)
+            self._peers[session] = Peer(stream, session, self.store, desk.gauges, lost)
             stream.hand_to(self._peers[session])
 
     def _hear(self, caller: Caller, hello: m.Hello, number: int, body: m.Message) -> None:
@@ -164,7 +164,7 @@ class Server:
     def _drop_peer(self, session: int, origin: str = "", error: Exception | None = None) -> None:
         _note_breach(origin, error)
         if peer := self._peers.pop(session, None):
-            peer.stream.close()
+            peer.close()
 
     def _send(self, session: int, number: int, body: m.Message) -> None:
         # With no connection, the answer is dropped: the client will ask again.

@@ -32,9 +32,8 @@ class Session:
         self.links = [
             Link(server, self.id, options.timeout, queue, self.end) for server in options.servers
         ]
-        self.monitor: Monitor = Monitor(
-            options, self.id, previous.monitor.job if previous else (), self._end_from_thread
-        )
+        job = previous.monitor.job if previous else ()
+        self.monitor: Monitor = Monitor(options, self.id, job, queue.meter, self._end_from_thread)
         self._join = m.Join(
             options.name,
             options.group,
@@ -46,6 +45,7 @@ class Session:
         if previous:
             self.monitor.metrics = previous.monitor.metrics
             self._join = previous._rejoin()
+            queue.meter.refused = 0  # the lead has counted those
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[ApsError] = self._loop.create_future()
         self._opened = asyncio.Event()
@@ -128,7 +128,8 @@ class Session:
         await self.opened()
         # Counted only once passed, so a call that was cancelled can be made again.
         number = self.barriers + 1
-        await self.call(self.monitor.meet(m.Barrier(number), m.Done))
+        with self.queue.meter.meeting:
+            await self.call(self.monitor.meet(m.Barrier(number), m.Done))
         self.barriers = number
 
     async def rounds_passed(self) -> int:

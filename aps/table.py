@@ -85,7 +85,7 @@ class RemoteTable:
     async def initialise(self, values: Buffer) -> None:
         """Give the table its first values. If they are refused, another worker may try."""
         session, operation = self.session, self.begin()
-        self.write(operation, Write(ASSIGN, values), check_finite=True)
+        self._write(operation, Write(ASSIGN, values), True, None)
         try:
             await operation
         finally:
@@ -104,12 +104,14 @@ class RemoteTable:
 
     def write(self, operation: Operation, write: Write, *, check_finite: bool) -> None:
         """Queue one coroutine per shard, behind a gate if the source must be looked at first."""
+        self._queue.meter.writes[self._attached.table] += 1
         self._write(operation, write, check_finite, None)
 
     def exchange(self, operation: Operation, write: Write, *, check_finite: bool) -> None:
         """Each block's reply lands where the block was sent from."""
         assert write.kind == EXCHANGE
         replies, self.mirror = Read(write.source, REPLIES), None
+        self._queue.meter.writes[self._attached.table] += 1
         self._write(operation, write, check_finite, replies)
         for lane in self._lanes:
             lane.queue_read(operation, replies, ())

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from aps.cli import bench, demo, run, serve, status, stop
+from aps.cli import bench, dashboard, demo, run, serve, status, stop
 from aps.errors import ApsError
 
 
@@ -24,6 +24,7 @@ def main() -> None:
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
     app.command()(serve.serve)
     app.command()(status.status)
+    app.command()(dashboard.dashboard)
     app.command()(stop.stop)
     app.command()(bench.bench)
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no child is left behind

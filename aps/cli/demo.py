@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import signal
+import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
@@ -11,10 +13,14 @@ import typer
 from aps import blocking
 from aps.cluster import LocalCluster
 from aps.crew import Crew
+from aps.dashboard.launch import start_dashboard
 from aps.demo import model
 from aps.demo.worker import UPDATES
 from aps.errors import ApsError
-from aps.processes import python
+from aps.processes import Family, python
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 SERVERS = WORKERS = 2
 
@@ -24,24 +30,38 @@ def demo(
 ) -> None:
     """Train a small network on handwritten digits, with 2 server and 2 worker processes."""
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
     began, console = time.monotonic(), Console(stderr=as_json, highlight=False)
     training, held_out = model.load_digits()
-    weights = model.new_weights(np.random.default_rng(0))
     console.print(
         f"Training on {len(training.labels):,} handwritten digits, "
         f"with {SERVERS} servers and {WORKERS} workers"
     )
+    with LocalCluster(SERVERS) as cluster, Family() as watchers:
+        console.print(f"Dashboard: {start_dashboard(watchers, cluster.address)}")
+        accuracy, updates = _train(cluster.address, held_out, console)
+        seconds = time.monotonic() - began
+        score = f"Accuracy on {len(held_out.labels)} held-out digits: {accuracy:.1%}"
+        console.print(f"{score}, in {seconds:.1f} s")
+        if sys.stdin.isatty() and sys.stdout.isatty() and not as_json:
+            with contextlib.suppress(KeyboardInterrupt):
+                console.print("The dashboard stays up until you press Ctrl-C.")
+                while True:
+                    signal.pause()
+    if as_json:
+        result = {"accuracy": accuracy, "updates": updates, "seconds": round(seconds, 2)}
+        print(json.dumps(result | {"servers": SERVERS, "workers": WORKERS}))
+
+
+def _train(address: str, held_out: model.Examples, console: "Console") -> tuple[float, int]:
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    weights = model.new_weights(np.random.default_rng(0))
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("updates  {task.description}")
-    with (
-        Progress(*columns, console=console) as progress,
-        contextlib.ExitStack() as stack,
-    ):
+    with Progress(*columns, console=console) as progress, contextlib.ExitStack() as stack:
         bar = progress.add_task("starting", total=UPDATES)
-        address = stack.enter_context(LocalCluster(SERVERS)).address
         # Initialised from here, the table can be watched whatever becomes of the workers.
-        with blocking.Client(weights, address=address, workers=1):
+        with blocking.Client(weights, address=address, workers=1, name="initialiser"):
             pass
         watcher = stack.enter_context(blocking.Client(weights, address=address, readonly=True))
         # The matrices are too small for BLAS's threads, which would only fight for cores.
@@ -57,10 +77,4 @@ def demo(
         if failure := crew.wait(show):
             raise ApsError(f"the demo's {failure.text}")
         show()
-    accuracy, seconds = model.accuracy(weights, held_out), time.monotonic() - began
-    console.print(
-        f"Accuracy on {len(held_out.labels)} held-out digits: {accuracy:.1%}, in {seconds:.1f} s"
-    )
-    if as_json:
-        result = {"accuracy": accuracy, "updates": watcher.version, "seconds": round(seconds, 2)}
-        print(json.dumps(result | {"servers": SERVERS, "workers": WORKERS}))
+    return model.accuracy(weights, held_out), watcher.version

@@ -1,16 +1,20 @@
 """aps run"""
 
+import contextlib
 import shutil
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
+import uvloop
 
 from aps import limits
 from aps.address import parse_one, reachable
 from aps.cli import server_options as option
 from aps.crew import Crew
-from aps.errors import UsageError
+from aps.dashboard.launch import start_dashboard
+from aps.errors import ApsError, UsageError
 from aps.processes import Family, first_failure, start_servers
 
 
@@ -21,6 +25,11 @@ def run(
     max_restarts: Annotated[
         int, typer.Option(min=0, help="How many times each worker may fail and be started again.")
     ] = 0,
+    dashboard: Annotated[bool, typer.Option(help="Serve a page about the job.")] = True,
+    dashboard_port: option.Port = 0,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save that page when the job ends.")
+    ] = None,
     host: option.Host = "127.0.0.1",
     port: option.Port = 0,
     advertise: option.Advertise = None,
@@ -31,7 +40,7 @@ def run(
     exit_when_done: option.ExitWhenDone = False,
     insecure: option.Insecure = False,
 ) -> None:
-    """Start servers here, and run COMMAND once per worker.
+    """Start servers and a dashboard here, and run COMMAND once per worker.
 
     Each worker gets APS_ADDRESS, APS_RANK and APS_WORKERS. Servers take ports from --port
     upward. If a worker fails and has no restarts left, the rest are ended and its status is this
@@ -41,6 +50,10 @@ def run(
         raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
     if port + servers > 65536:
         raise UsageError(f"{servers} servers don't fit from --port {port} upward; use a lower one")
+    if report and not dashboard:
+        raise UsageError("--report saves the dashboard's page, so drop --no-dashboard")
+    if report and (report.expanduser().is_dir() or not report.expanduser().parent.is_dir()):
+        raise UsageError(f"can't write {report}; give --report a file in a folder that exists")
     shared = [f"--host={host}", f"--device={device}", f"--evict-after={evict_after}"]
     shared += [f"--plugin={name}" for name in plugin or ()]
     shared += [f"--advertise={advertise}"] * bool(advertise)
@@ -48,11 +61,26 @@ def run(
     shared += ["--insecure"] * insecure
     shared += ["--exit-when-done"] * (exit_when_done and not max_restarts)  # or they might go early
     each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
-    with Family() as shards:
+    with Family() as shards, Family() as watchers, contextlib.ExitStack() as finale:
         address = ",".join(str(reachable(parse_one(a))) for a in start_servers(shards, each))
         typer.echo(f"aps: the job is at {address}", err=True)
+        if dashboard:
+            url = start_dashboard(watchers, address, dashboard_port)
+            typer.echo(f"aps: its dashboard is at {url}", err=True)
+            if report:
+                finale.callback(_save, url, report)
         with Crew(command, workers, {"APS_ADDRESS": address}, max_restarts) as crew:
             failure = crew.wait(partial(first_failure, "server", shards))
     if failure:
         typer.echo(f"aps: {failure.text}, so the job was ended", err=True)
         raise typer.Exit(failure.status)
+
+
+def _save(url: str, path: Path) -> None:
+    from aps.dashboard.report import run_of_dashboard, save
+
+    try:
+        save(uvloop.run(run_of_dashboard(url)), path)
+        typer.echo(f"aps: saved {path}", err=True)
+    except ApsError as error:  # the job's own outcome matters more
+        typer.echo(f"aps: {error}", err=True)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import signal
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +14,7 @@ import uvloop
 from aps import limits, plugins
 from aps.cli import server_options as option
 from aps.errors import ApsError
-from aps.processes import READY, allow_many_connections
+from aps.processes import READY, allow_many_connections, when_orphaned
 
 if TYPE_CHECKING:
     from aps.server import Server
@@ -68,13 +67,6 @@ async def _run(server: "Server", parent: int | None) -> None:
         if parent:
             sys.stdout = sys.stderr  # the parent reads no more
         gc.freeze()  # numba's many objects would make each full collection a long pause
-        orphaned = asyncio.create_task(_stop_if_orphaned(server, parent))
+        orphaned = asyncio.create_task(when_orphaned(parent, server.stop))
         await server.wait()
         orphaned.cancel()
-
-
-async def _stop_if_orphaned(server: "Server", parent: int | None) -> None:
-    if parent:
-        while os.getppid() == parent:
-            await asyncio.sleep(0.5)
-        server.stop()

@@ -1,36 +1,51 @@
 """aps status"""
 
+import contextlib
+import itertools
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
 import typer
 import uvloop
 
-from aps.address import parse
-from aps.monitor import ask_once
-from aps.protocol import messages as m
+from aps import limits
+from aps.address import Address, parse
+from aps.cli import job_options as option
 
 
 def status(
-    address: Annotated[
-        list[str], typer.Argument(envvar="APS_ADDRESS", help="The job's servers: HOST:PORT,…")
-    ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
-    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds to try the lead for.")] = 5.0,
+    address: option.Job,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Again each second, until Ctrl-C.")
+    ] = False,
+    timeout: option.Timeout = 3.0,
 ) -> None:
-    """Show who is in a job, and whom they are waiting for."""
-    job = uvloop.run(ask_once(parse(address)[0], m.Describe(), timeout))
-    assert isinstance(job, m.Description)
-    if as_json:
-        print(msgspec.json.encode(msgspec.structs.asdict(job)).decode())
-        return
-    print(f"tables: {len(job.tables)}, clients: {len(job.members)}")
-    for group, plan in job.controllers.items():
-        done = f"{plan.epoch} of {plan.epochs} epochs done"
-        print(f"{group!r}: {done}, {plan.batches_per_second:.1f} batches/s")
-    for member in job.members:
-        role = "reader" if member.rank is None else f"worker {member.rank}"
-        state = f"waiting {member.waiting}" if member.waiting else "connected"
-        metrics = "".join(f", {name}={value:.4g}" for name, value in member.metrics.items())
-        line = f"{member.name} ({role} of {member.group!r}): {state if member.present else 'lost'}"
-        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line + metrics))
+    """Show how a job is doing, and who is holding it up."""
+    with contextlib.suppress(*[KeyboardInterrupt] * watch):
+        uvloop.run(_show(parse(address), limits.number("--timeout", timeout), as_json, watch))
+
+
+async def _show(servers: Sequence[Address], timeout: float, as_json: bool, watch: bool) -> None:
+    from rich.console import Console
+
+    from aps.dashboard.terminal import rendered
+    from aps.dashboard.watcher import Watcher
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200  # so that grep finds a row whole
+    async with Watcher(servers, timeout) as watcher:
+        snapshots = watcher.follow()
+        for count in itertools.count() if watch else [0]:
+            snapshot = await (anext(snapshots) if watch else watcher.glance())
+            if as_json:
+                print(msgspec.json.encode(snapshot).decode(), flush=True)
+                continue
+            with console:  # in one write, so that it doesn't flicker
+                if watch and console.is_terminal:
+                    console.clear()
+                elif count:
+                    console.line()
+                console.print(rendered(snapshot))

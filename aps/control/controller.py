@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from aps.errors import MismatchError
 from aps.plan import Plan
 from aps.protocol import messages as m
+from aps.protocol.reports import Progress
 
 
 @dataclass
@@ -39,10 +40,10 @@ class Controller:
         return self._done == self._total and not self._validations and not validating
 
     @property
-    def progress(self) -> m.Progress:
+    def progress(self) -> Progress:
         rate = (self._done - self._first) / max(self._seconds, 0.1)
         epoch = self._done // self.plan.batches_per_epoch
-        return m.Progress(epoch, self.plan.epochs, len(self.seats), rate)
+        return Progress(epoch, self.plan.epochs, len(self.seats), rate, self._total - self._done)
 
     def follows(self, plan: Plan) -> bool:
         """Is this the same work? A worker that restarts may have its own idea of where it is."""

@@ -1,12 +1,13 @@
 """The workers of one table or key-value store: their ranks, their barriers and their roster."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aps.consistency import Async, Consistency
 from aps.control.controller import Controller
 from aps.errors import MismatchError
 from aps.plan import Plan
+from aps.protocol import reports
 from aps.protocol.messages import Roster, Standing, Told
 
 PLANS_KEPT = 16  # finished ones, for workers that have yet to hear so
@@ -30,7 +31,6 @@ class Member:
     barrier: int = 0  # the latest that it has come to
     configured: int = 0  # its latest request for a change
     displaced: int | None = None  # how many workers the last in its rank had expected
-    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Group:
@@ -69,6 +69,10 @@ class Group:
         able = (worker.session for worker in self.workers if worker.barrier <= self.barriers)
         working = tuple(session for session in able if not self.awaits_order(session))
         return Roster(self.name, working, bool(self.missing))
+
+    def report(self) -> reports.Group:
+        progress = self.controllers[-1].progress if self.controllers else None
+        return reports.Group(self.name, self.consistency, len(self.workers), self.missing, progress)
 
     def require(self, consistency: Consistency | None) -> None:
         if consistency and self.consistency not in (None, consistency):
@@ -126,9 +130,9 @@ class Group:
         seat = self.controllers[-1].seats.get(session) if self.controllers else None
         return bool(seat and seat.request is not None)
 
-    def laggards(self) -> list[str]:
+    def laggards(self) -> list[Member]:
         """The workers that have joined, but are not yet at the next barrier."""
-        return [worker.name for worker in self.workers if worker.barrier <= self.barriers]
+        return [worker for worker in self.workers if worker.barrier <= self.barriers]
 
     def release(self) -> set[tuple[int, int]]:
         """Pass the barrier if everyone is at it. Return the requests to answer."""

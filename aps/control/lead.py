@@ -4,6 +4,8 @@ Requests, lost connections and the passing of time go in. Out come events, which
 must apply in order, and answers, which may be to requests made long before.
 """
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from aps import limits
@@ -15,6 +17,7 @@ from aps.control.waits import Waits
 from aps.errors import ApsError, ProtocolError
 from aps.protocol import messages as m
 from aps.protocol.job import evicted
+from aps.protocol.reports import Stall
 
 GRACE_SECONDS = 0.5  # for a lost connection to come back, before the others go on without it
 
@@ -24,10 +27,11 @@ Answer = tuple[int, int, m.Message]  # session, request (0 for a notice), body
 class Lead:
     def __init__(self, servers: int, *, exit_when_done: bool = False) -> None:
         self.members: dict[int, Member] = {}
+        self.groups: dict[str, Group] = {}
+        self.on_news: Callable[[str, Member, str], None] = lambda news, member, reason: None
         self._events: list[m.Event] = []
         self._answers: list[Answer] = []
         self._decided = 0
-        self._groups: dict[str, Group] = {}
         self._catalog = Catalog(servers, self._decide)
         self._cuts = Cuts(servers, self._decide, self._send, self._settling)
         self._waits = Waits(self.members)
@@ -48,12 +52,26 @@ class Lead:
         if answer:
             self._answers.append((session, number, answer))
 
-    def heartbeat(self, session: int, metrics: dict[str, float]) -> m.Standing:
+    def heartbeat(self, session: int) -> m.Standing:
         if not (member := self.members.get(session)):
             return m.Standing(member=False)
-        if len(member.metrics.keys() | metrics.keys()) <= limits.METRICS:
-            member.metrics |= metrics
-        return self._standing(member)
+        return replace(member.group.announced, waiting=self.waiting(member))
+
+    def waiting(self, member: Member) -> str | None:
+        """What `member` is waiting for, in words."""
+        for (session, _), body in self._attaching.items():
+            if session == member.session:
+                name = body.name if isinstance(body, m.Find) else body.table.name
+                entry = self._catalog.entries.get(name)
+                initialiser = self.members.get(entry.initialiser or 0) if entry else None
+                who = initialiser.name if initialiser else "a worker"
+                return f"for {who} to initialise table {name!r}"
+        if obstacle := self._cuts.waiting(member.session):
+            return f"to take a snapshot, for {obstacle}"
+        return self._waits.of(member)
+
+    def stalls(self) -> list[Stall]:
+        return self._waits.stalls(self.groups.values())
 
     def hear(self, report: m.Following) -> None:
         """Take a shard's news, the lead's own included."""
@@ -66,6 +84,7 @@ class Lead:
             member.disconnected = None
             if not member.present:
                 member.present = True
+                self.on_news("returned", member, "")
                 self._regroup(member.group)
 
     def disconnected(self, session: int) -> None:
@@ -74,7 +93,7 @@ class Lead:
 
     def tick(self, seconds: float) -> None:
         self._cuts.tick(seconds)
-        for group in self._groups.values():
+        for group in self.groups.values():
             for controller in group.controllers:
                 controller.tick(seconds)
         for member in list(self.members.values()):
@@ -83,9 +102,15 @@ class Lead:
                 if member.disconnected > GRACE_SECONDS:
                     self._go_on_without(member)
 
-    def end(self, session: int, reason: str, *, refused: bool = False) -> None:
+    def end(self, session: int, reason: str, leave: m.Leave | None = None) -> None:
+        """Evict the session, unless it has asked to `leave`."""
         if not (member := self.members.pop(session, None)):
             return
+        if leave:
+            self.on_news("failed" if leave.failure else "left", member, leave.failure or "")
+        else:
+            self.on_news("evicted", member, reason)
+        refused = bool(leave and leave.refused)
         self._decide(m.Ended(session, reason))
         self._attaching = {key: t for key, t in self._attaching.items() if key[0] != session}
         self._catalog.forget(session)
@@ -95,7 +120,7 @@ class Lead:
         group.remove(member, refused=refused)
         self._regroup(group)
         if not (group.members or group.missing or self._catalog.has_tables(group.name)):
-            del self._groups[group.name]
+            del self.groups[group.name]
         if self._exit_when_done and member.rank is not None and not refused and self._done():
             self._decide(m.Stopped())
 
@@ -105,10 +130,8 @@ class Lead:
         match body:
             case m.Join():
                 return self._joined(member or self._admit(session, body))
-            case m.Describe():
-                return self._describe()
             case m.Leave():
-                self.end(session, "it left", refused=body.refused)
+                self.end(session, "it left", body)
                 return m.Done(self._decided)
             case _ if not member:
                 raise evicted()
@@ -154,7 +177,7 @@ class Lead:
 
     def _admit(self, session: int, join: m.Join) -> Member:
         limits.at_most(len(self.members) + 1, limits.SESSIONS, "clients", "use fewer")
-        group = self._groups.setdefault(join.group, Group(join.group))
+        group = self.groups.setdefault(join.group, Group(join.group))
         group.require(join.consistency)
         member = Member(session, join.name, group, 0)
         for old in group.members.values():
@@ -172,6 +195,7 @@ class Lead:
         for other in list(group.members.values()):
             if other.rank == member.rank is not None and not other.present:
                 self.end(other.session, "its connection was lost, and another took its rank")
+        self.on_news("joined", member, "")
         self._regroup(group)
         return member
 
@@ -219,6 +243,7 @@ class Lead:
             self.end(member.session, "its connection was lost, and the rounds went on without it")
         else:
             member.present = False
+            self.on_news("lost", member, "")
             member.group.dismiss(member)
             self._cuts.release(member.session)
             self._regroup(member.group)
@@ -250,36 +275,12 @@ class Lead:
             self._decide(roster)
 
     def _settling(self, table: int) -> bool:
-        group = self._groups.get(self._catalog.entry(table).table.group)
+        group = self.groups.get(self._catalog.entry(table).table.group)
         return bool(group and group.published and group.published.working)
 
     def _done(self) -> bool:
         workers = any(member.rank is not None for member in self.members.values())
-        return not workers and not any(group.missing for group in self._groups.values())
-
-    def _standing(self, member: Member) -> m.Standing:
-        return replace(member.group.announced, waiting=self._waiting(member))
-
-    def _waiting(self, member: Member) -> str | None:
-        """What `member` is waiting for, in words."""
-        for (session, _), body in self._attaching.items():
-            if session == member.session:
-                name = body.name if isinstance(body, m.Find) else body.table.name
-                entry = self._catalog.entries.get(name)
-                initialiser = self.members.get(entry.initialiser or 0) if entry else None
-                who = initialiser.name if initialiser else "a worker"
-                return f"for {who} to initialise table {name!r}"
-        if obstacle := self._cuts.waiting(member.session):
-            return f"to take a snapshot, for {obstacle}"
-        return self._waits.of(member)
-
-    def _describe(self) -> m.Description:
-        members = [
-            m.Member(x.name, x.group.name, x.rank, x.present, self._waiting(x), x.metrics)
-            for x in self.members.values()
-        ]
-        plans = {n: g.controllers[-1].progress for n, g in self._groups.items() if g.controllers}
-        return m.Description(members, list(self._catalog.entries), plans)
+        return not workers and not any(group.missing for group in self.groups.values())
 
     def _send(self, session: int, number: int, body: m.Message) -> None:
         self._answers.append((session, number, body))

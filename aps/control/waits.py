@@ -1,9 +1,10 @@
-"""Whom each session is waiting for, in words."""
+"""Whom each session is waiting for: in words for its log, and as stalls for a dashboard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from aps.control.group import Group, Member
 from aps.protocol.messages import HoldUp
+from aps.protocol.reports import Stall
 
 NAMED = 5
 
@@ -19,7 +20,7 @@ class Waits:
     def of(self, member: Member) -> str | None:
         group = member.group
         if member.barrier > group.barriers:
-            return f"at a barrier for {_listed(group, group.laggards())}"
+            return f"at a barrier for {_listed(group, [late.name for late in group.laggards()])}"
         if group.awaits_order(member.session):
             seats = group.controllers[-1].seats
             busy = [self._members[s].name for s, seat in seats.items() if seat.request is None]
@@ -30,6 +31,19 @@ class Waits:
                 if names or group.missing:
                     return f"in round {held.round} of {held.table!r} for {_listed(group, names)}"
         return None
+
+    def stalls(self, groups: Iterable[Group]) -> list[Stall]:
+        found = {
+            Stall(g.name, "barrier", g.barriers + 1, tuple(late.session for late in g.laggards()))
+            for g in groups
+            if g.waiting
+        }
+        for hold_ups in self._hold_ups.values():
+            for session, held in hold_ups.items():
+                late = tuple(s for s in held.laggards if s in self._members)
+                if (member := self._members.get(session)) and (late or member.group.missing):
+                    found.add(Stall(member.group.name, "round", held.round, late))
+        return list(found)
 
 
 def _listed(group: Group | None, names: list[str]) -> str:

@@ -1,1 +1,4 @@
-"""The wire format of docs/protocol.md, with no I/O: `frames` for blocks, `messages` for control."""
+"""The wire format of docs/protocol.md, with no I/O.
+
+`frames` carry blocks, `messages` are for control, and `reports` are for those who watch.
+"""

@@ -13,7 +13,9 @@ from aps import errors, limits
 from aps.consistency import Async, Consistency
 from aps.layout import Layout
 from aps.plan import Plan
+from aps.protocol import reports
 from aps.rules import Hyper, RuleSpec
+from aps.stats import Effort
 
 Name = Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -113,6 +115,21 @@ class Reach(Message, frozen=True):
 
 class Stop(Message, frozen=True):
     pass
+
+
+class Survey(Message, frozen=True):
+    """Anyone may ask this, with no session. It changes nothing in the job."""
+
+    sample: bool = False  # measure the next gradients
+    dashboard: Name | None = None  # the asker's URL
+    after: int = 0  # the last entry of the journal that it has
+
+
+class Report(Message, frozen=True):
+    instance: int
+    job: tuple[Server, ...]
+    shard: reports.Shard
+    lead: reports.Job | None
 
 
 class Configure(Message, frozen=True):
@@ -233,15 +250,8 @@ class Consult(Message, frozen=True):
     number: int  # of the order that is wanted
 
 
-class Progress(msgspec.Struct, frozen=True):
-    epoch: int
-    epochs: int
-    workers: int
-    batches_per_second: float
-
-
 class Told(Message, frozen=True):
-    progress: Progress
+    progress: reports.Progress
     order: Literal["train", "validate", "adjust"] | None = None
     epoch: int = 0
     batches: tuple[int, int] = (0, 0)
@@ -256,25 +266,8 @@ class Barrier(Message, frozen=True):
 
 class Leave(Message, frozen=True):
     refused: bool = False  # it didn't fit the job, so it was not one of the expected workers
-
-
-class Describe(Message, frozen=True):
-    pass
-
-
-class Member(msgspec.Struct, frozen=True):
-    name: str
-    group: str
-    rank: int | None
-    present: bool
-    waiting: str | None
-    metrics: dict[str, float]
-
-
-class Description(Message, frozen=True):
-    members: list[Member]
-    tables: list[str]
-    controllers: dict[str, Progress]
+    failure: Name | None = None
+    last: "Heartbeat | None" = None
 
 
 # Notices, which are not answered by number
@@ -282,6 +275,8 @@ class Description(Message, frozen=True):
 
 class Heartbeat(Message, frozen=True):
     metrics: Annotated[dict[Name, float], msgspec.Meta(max_length=limits.METRICS)] = {}
+    effort: Effort = Effort()
+    latencies: dict[Count, Annotated[int, msgspec.Meta(ge=0, le=2**32)]] = {}  # since the last
 
 
 class Standing(Message, frozen=True):

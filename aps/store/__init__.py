@@ -2,5 +2,6 @@
 
 `store` applies the lead's events. A `table` takes each session's writes at its `cursor`, and keeps
 its values in a `dense` shard. `rounds` and `accumulator` make it synchronous or bounded, `elastic`
-answers exchanges, and `fence` cuts it. `rulebook` knows the rules by name.
+answers exchanges, and `fence` cuts it. `rulebook` knows the rules by name, and `sample` measures
+gradients.
 """

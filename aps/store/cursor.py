@@ -25,6 +25,7 @@ class Cursor:
     terms: Terms = PLAIN
     updates: Sequence[Update] = ()  # by tensor, if its terms have rules
     staleness: int = 0  # of the latest write
+    pulled: int = 0  # the version of the latest block that it was sent
     refused: Refused | None = None  # the latest write that had a block refused
     replies: dict[int, bytes] = field(default_factory=dict)  # to its exchange, by block
 

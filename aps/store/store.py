@@ -51,13 +51,12 @@ class Store:
         self.tables: dict[int, Table] = {}
         self.sessions: dict[int, bool] = {}  # is it a reader?
         self.on_cut: Callable[[], None] = lambda: None  # there is news of one for the lead
-        self._rulebook, self._max_memory = rulebook, max_memory
+        self.used, self.max_memory = 0, max_memory
+        self._rulebook = rulebook
         self._named: dict[str, Table] = {}
         self._rosters: dict[str, m.Roster] = {}  # by group
         self._defaults: dict[str, m.Patterns] = {}
         self._cutting: Table | None = None
-        self._charged: dict[int, int] = {}  # bytes, by table
-        self._used = 0
 
     def check(self, change: m.Table | m.Change, home: int | None = None) -> Needs:
         """Raise if this server couldn't make the change. Nothing changes either way."""
@@ -78,11 +77,11 @@ class Store:
         else:
             for table, rules in self._new_rules(change).items():
                 needs.change_rules(table.shard, rules)
-        if needs.memory > (free := self._max_memory - self._used):
+        if needs.memory > (free := self.max_memory - self.used):
             what = f"table {change.name!r}" if isinstance(change, m.Table) else "that change"
             raise LimitError(
                 f"{what} needs {needs.memory:,} bytes here for values and state, and "
-                f"{free:,} of {self._max_memory:,} are free; add servers or raise --max-memory"
+                f"{free:,} of {self.max_memory:,} are free; add servers or raise --max-memory"
             )
         return needs
 
@@ -103,8 +102,7 @@ class Store:
             case m.Ready():
                 self._open(self.table(event.table))
             case m.Dropped() if event.table in self.tables:
-                del self._named[self.tables.pop(event.table).shard.name]
-                self._used -= self._charged.pop(event.table)
+                self.used -= self._named.pop(self.tables.pop(event.table).shard.name).memory
             case m.Ruled():
                 table = self.table(event.table)
                 self._set_rules(m.Table(table.shard.name, table.shard.layout, event.rules))
@@ -269,8 +267,8 @@ class Store:
     def _charge(self, table: Table) -> None:
         arrays = 1 + len(table.shard.state) + bool(table.accumulator)
         memory = arrays * int(table.shard.values.nbytes)
-        self._used += memory - self._charged.get(table.id, 0)
-        self._charged[table.id] = memory
+        self.used += memory - table.memory
+        table.memory = memory
 
     def _part(self, layout: Layout, home: int | None) -> int:
         """This server's bytes of one array."""

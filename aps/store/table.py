@@ -7,7 +7,7 @@ from aps.errors import ApsError, ProtocolError
 from aps.kernels.base import Backend, Slot
 from aps.limits import WEIGHTS, WINDOW
 from aps.protocol import messages as m
-from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD
+from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
 from aps.rules import Rule
 from aps.store.accumulator import Accumulator
 from aps.store.cursor import PLAIN, Cursor
@@ -15,6 +15,7 @@ from aps.store.dense import DenseShard
 from aps.store.elastic import Elastic
 from aps.store.fence import Assignments, Fence
 from aps.store.rounds import Rounds
+from aps.store.sample import Sample
 
 PEER = 0  # in the place of a request, for a watcher that is the data connection
 
@@ -34,6 +35,9 @@ class Table:
         self.accumulator: Accumulator | None = None
         self.elastic: Elastic | None = None
         self.fence: Fence | None = None
+        self.sample: Sample | None = None
+        self.pushed_rules: Sequence[Rule] = ()  # that the latest push brought
+        self.memory = 0  # bytes, with state
         self._backend, self._assignments = backend, Assignments()
         self._first_round = declared.table.first_round
         self._asynchronous = isinstance(self.mode, Async)
@@ -61,6 +65,7 @@ class Table:
             raise ProtocolError(f"{terms.weight} can't weigh an average")
         if rules:
             self._check_rules(rules, terms.groups)
+            self.pushed_rules = rules
         if terms.sequence == cursor.sequence:
             cursor.terms = terms
             cursor.updates = self.shard.arrange(rules, terms.groups) if rules else ()
@@ -113,6 +118,8 @@ class Table:
         if cursor := self.cursors.pop(session, None):
             if cursor.block and cursor.kind == ASSIGN:
                 self._assignments.tear()
+            if self.sample:
+                self.sample.forget(cursor)
             while cursor.block:
                 self._advance(cursor)
         if self.fence and self.fence.owed:
@@ -157,7 +164,9 @@ class Table:
     def _apply(
         self, cursor: Cursor, slot: Slot | None, staleness: int, accumulator: Accumulator | None
     ) -> None:
-        block, terms = cursor.block, cursor.terms
+        block, terms, sample = cursor.block, cursor.terms, self.sample
+        if sample and sample.tensors and cursor.kind in (GRAD, SKIP) and terms.weight is None:
+            sample.see(cursor, slot)
         if accumulator and self.rounds:
             if slot or terms.absent:
                 last = self.rounds.awaits_only(cursor.session)
@@ -172,6 +181,8 @@ class Table:
 
     def _refuse(self, cursor: Cursor, slot: Slot | None, error: ApsError) -> None:
         cursor.refused = m.Refused(self.id, cursor.sequence, m.Refusal.of(error))
+        if self.sample:
+            self.sample.forget(cursor)
         if cursor.kind == ASSIGN:
             self._assignments.tear()
         if slot:

@@ -37,6 +37,8 @@ class Local(Training):
             await tables.member.wait()
 
         self._call(meet)
+        if (lr := self._optimizer.param_groups[0].get("lr")) is not None:  # no server knows it
+            tables.member.report({"learning rate": lr})
 
     def forget(self) -> None:
         self._cadences.clear()  # they measure Downpour's updates from the weights that they met

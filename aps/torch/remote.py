@@ -82,6 +82,7 @@ class Remote(Training):
         finally:
             self._edits = self._count_edits()
         if broken:
+            tables.member.session.queue.meter.refused += 1
             raise NonFiniteError(
                 f"the gradient of {broken!r} holds NaN or infinity, so nothing was sent; "
                 "skip this step, or lower the learning rate"

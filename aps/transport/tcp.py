@@ -196,19 +196,23 @@ def _tune(sock: socket.socket) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
+def listen(host: str, port: int, options: str = "--host or --port") -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, where = min(found)  # IPv4 first, where a name has both
+        return socket.create_server(where[:2], family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise UnavailableError(
+            f"can't listen on {Address(host, port)}: {reason}; choose another {options}"
+        ) from None
+
+
 class Listener:
     """Accepts connections on one address."""
 
     def __init__(self, host: str, port: int, accept: Callable[[socket.socket, str], None]) -> None:
-        try:
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            family, *_, where = min(found)  # IPv4 first, where a name has both
-            self._sock = socket.create_server(where[:2], family=family, backlog=4096)
-        except (OSError, UnicodeError) as error:
-            reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-            raise UnavailableError(
-                f"can't listen on {Address(host, port)}: {reason}; choose another --host or --port"
-            ) from None
+        self._sock = listen(host, port)
         self.address = Address(*self._sock.getsockname()[:2])
         self._sock.setblocking(False)
         self._accept = accept

@@ -14,7 +14,7 @@ from aps.address import parse
 from aps.limits import BLOCK_BYTES
 from aps.loops import LoopThread
 from aps.monitor import ask_once
-from aps.protocol.messages import Describe
+from aps.protocol.messages import Survey
 from aps.server import Server
 
 # Every deadline in the tests is a multiple of this. Raise it on a slow machine.
@@ -96,8 +96,9 @@ class Job:
 
 async def members(address):
     """The job's clients by name, as the lead sees them."""
-    description = await ask_once(parse(address)[0], Describe(), 10 * MOMENT)
-    return {member.name: member for member in description.members}
+    report = await ask_once(parse(address)[0], Survey(), 10 * MOMENT)
+    clients = report.lead.clients if report.lead else ()
+    return {client.name: client for client in clients if client.state in ("present", "lost")}
 
 
 async def until_waiting(address, name, words=""):

@@ -1,0 +1,105 @@
+"""What a server says about itself when it is surveyed. Counts are totals since it started."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from aps.consistency import Consistency
+from aps.stats import Effort
+
+State = Literal["present", "lost", "left", "failed", "dead"]
+
+
+class Progress(Struct, frozen=True):
+    epoch: int
+    epochs: int
+    workers: int
+    batches_per_second: float
+    batches_left: int
+
+
+class Client(Struct):
+    """A session, or one that has lately ended."""
+
+    session: int
+    name: str
+    group: str
+    rank: int | None
+    state: State = "present"
+    waiting: str | None = None
+    silence: float = 0.0  # seconds since its last heartbeat
+    metrics: dict[str, float] = {}
+    effort: Effort = Effort()
+
+
+class Group(Struct, frozen=True):
+    name: str
+    consistency: Consistency | None
+    workers: int  # that are present
+    missing: int  # that have yet to join
+    progress: Progress | None
+
+
+class Stall(Struct, frozen=True):
+    """A round or a barrier that some have reached, and others have not."""
+
+    group: str
+    kind: Literal["round", "barrier"]
+    number: int
+    laggards: tuple[int, ...]  # sessions
+    seconds: float = 0.0
+
+
+class Entry(Struct, frozen=True):
+    number: int
+    age: float  # since machines' clocks differ
+    kind: str
+    text: str
+
+
+class Job(Struct, frozen=True):
+    """The lead's part."""
+
+    clients: list[Client]
+    groups: list[Group]
+    stalls: list[Stall]
+    journal: list[Entry]
+    latencies: dict[int, int]  # a histogram of all clients' calls, in microseconds
+    refused: int
+    dashboard: str | None  # the URL of one that is watching
+
+
+class Table(Struct, frozen=True):
+    name: str
+    group: str
+    dtype: str
+    size: int  # elements, on all servers
+    memory: int  # bytes here, with state
+    version: int
+    rules: list[str]
+    squares: dict[str, float]  # by tensor, the sum of a sampled gradient's squares here
+
+
+class Activity(Struct, frozen=True):
+    """A group on one shard, as its most written table shows it."""
+
+    version: int
+    lr: float | None
+    staleness: dict[int, int]  # a histogram of its writes
+    lags: dict[int, int]  # by session, the updates since its last pull
+
+
+class Shard(Struct, frozen=True):
+    """Every server's part."""
+
+    clock: float
+    busy: float  # seconds of processor time
+    device: str
+    memory: int
+    max_memory: int
+    received: int  # bytes of blocks
+    sent: int
+    table_count: int
+    tables: list[Table]  # the largest
+    groups: dict[str, Activity]
+    blocked: dict[int, float]  # by session, seconds held for other workers or for a cut
