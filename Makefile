@@ -9,7 +9,7 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	tests/install-tools
-	.venv/bin/pytest -m "not gpu"
+	.venv/bin/pytest -m "not gpu" --numprocesses 2
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -1,6 +1,7 @@
 """A job's servers, as real processes on this machine."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from types import ModuleType
 from typing import Self, cast
 
 from aps import limits, options
-from aps.dashboard.launch import start_dashboard
+from aps.dashboard.launch import launched
 from aps.errors import UsageError
 from aps.processes import Family, start_servers
 
@@ -38,7 +39,7 @@ class LocalCluster:
             self._arguments.append(f"--plugin={where}")
         self._dashboard = options.flag("dashboard", dashboard)
         self._url: str | None = None
-        self._family, self._watchers = Family(), Family()
+        self._family, self._watchers = Family(), contextlib.ExitStack()
         self._addresses: list[str] = []
 
     @property
@@ -64,7 +65,7 @@ class LocalCluster:
         try:
             self._addresses = start_servers(self._family, [self._arguments] * self._servers)
             if self._dashboard:
-                self._url = start_dashboard(self._watchers, self.address)
+                self._url = self._watchers.enter_context(launched(self.address))
                 print(f"aps: the dashboard is at {self._url}", file=sys.stderr)
         except BaseException:
             self.stop()
@@ -74,7 +75,7 @@ class LocalCluster:
     def stop(self) -> None:
         self._addresses, self._url = [], None
         with self._family:
-            self._watchers.end()
+            self._watchers.close()
 
     def _repr_html_(self) -> str | None:
         """How a notebook shows it."""

@@ -1,10 +1,12 @@
 import json
 import os
+import pty
 import re
 import signal
 import socket
 import subprocess
 import sys
+import urllib.request
 
 import numpy as np
 import psutil
@@ -45,6 +47,24 @@ def test_serve_bench_and_stop(family):
     assert [server.returncode for server in servers] == [0, 0]
 
 
+def test_in_a_terminal_the_demo_keeps_its_page_up(family):
+    ours, theirs = pty.openpty()
+    demo = family.spawn(
+        python("aps", "demo"),
+        stdin=theirs,
+        stdout=theirs,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(theirs)
+    with os.fdopen(ours, errors="replace") as terminal:
+        url = next(match[0] for line in terminal if (match := re.search(r"http://[\d.:]+", line)))
+        assert any("until you press Ctrl-C" in line for line in terminal)
+        with urllib.request.urlopen(f"{url}/_run") as page:
+            assert json.load(page)["snapshot"]["metrics"]["loss"] < 1
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait() == 0
+
+
 def test_the_benchmarks_check_notices_one_lost_update():
     param = np.resize(-0.01 * (1 + 1.9) * bench.PERIOD, 1000)
     assert bench.agrees(param, 2, "sgd")
@@ -63,6 +83,10 @@ def test_the_benchmarks_check_notices_one_lost_update():
         ("run --plugin nope -- true", "can't load plugin 'nope'"),
         ("run -- no-such-program", "can't run 'no-such-program'"),
         ("stop 127.0.0.1:{free} --timeout 0.1", "can't reach server 127.0.0.1:{free}"),
+        ("status 127.0.0.1:{free} --timeout 0.1", "can't reach server 127.0.0.1:{free}"),
+        ("dashboard 127.0.0.1:{free} --port {taken}", "can't listen on 127.0.0.1:{taken}"),
+        ("dashboard http://127.0.0.1:{free} --save r.html", "can't read the dashboard"),
+        ("run --report no/r.html -- true", "a folder that exists"),
         ("bench --address localhost", "port"),
     ],
 )
@@ -102,7 +126,7 @@ async def test_run_leaves_no_process_behind(family, ending, status):
     )
     workers = [int(launcher.stdout.readline().split()[1]) for _ in range(2)]
     descendants = psutil.Process(launcher.pid).children(recursive=True)
-    assert len(descendants) == 5
+    assert len(descendants) == 6  # a server, a dashboard, and two workers with a child each
     if ending == "worker":
         os.kill(workers[0], signal.SIGUSR1)
     else:

@@ -48,10 +48,8 @@ async def test_one_of_two_workers_says_whom_it_waits_for(serve, caplog, monkeypa
     step = asyncio.create_task(first.step())
     await eventually(lambda: f"w0 is waiting {text}" in caplog.text)
     status = python("aps", "status", job.address)
-    assert f"w0 (worker 0 of 'params'): waiting {text}" in subprocess.check_output(
-        status, text=True
-    )
-    assert json.loads(subprocess.check_output([*status, "--json"]))["members"][0]["waiting"] == text
+    assert f"w0 is waiting {text}" in subprocess.check_output(status, text=True)
+    assert json.loads(subprocess.check_output([*status, "--json"]))["workers"][0]["waiting"] == text
     second = await job.join(zeros(4), 3 * ones(4), name="late")
     await until_waiting(job.address, "w0", "for late")
     await asyncio.gather(step, second.step())

@@ -13,11 +13,11 @@ import typer
 from aps import blocking
 from aps.cluster import LocalCluster
 from aps.crew import Crew
-from aps.dashboard.launch import start_dashboard
+from aps.dashboard.launch import launched
 from aps.demo import model
 from aps.demo.worker import UPDATES
 from aps.errors import ApsError
-from aps.processes import Family, python
+from aps.processes import python
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -37,8 +37,8 @@ def demo(
         f"Training on {len(training.labels):,} handwritten digits, "
         f"with {SERVERS} servers and {WORKERS} workers"
     )
-    with LocalCluster(SERVERS) as cluster, Family() as watchers:
-        console.print(f"Dashboard: {start_dashboard(watchers, cluster.address)}")
+    with LocalCluster(SERVERS) as cluster, launched(cluster.address) as url:
+        console.print(f"Dashboard: {url}")
         accuracy, updates = _train(cluster.address, held_out, console)
         seconds = time.monotonic() - began
         score = f"Accuracy on {len(held_out.labels)} held-out digits: {accuracy:.1%}"

@@ -13,7 +13,7 @@ from aps import limits
 from aps.address import parse_one, reachable
 from aps.cli import server_options as option
 from aps.crew import Crew
-from aps.dashboard.launch import start_dashboard
+from aps.dashboard.launch import launched
 from aps.errors import ApsError, UsageError
 from aps.processes import Family, first_failure, start_servers
 
@@ -61,11 +61,11 @@ def run(
     shared += ["--insecure"] * insecure
     shared += ["--exit-when-done"] * (exit_when_done and not max_restarts)  # or they might go early
     each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
-    with Family() as shards, Family() as watchers, contextlib.ExitStack() as finale:
+    with Family() as shards, contextlib.ExitStack() as finale:
         address = ",".join(str(reachable(parse_one(a))) for a in start_servers(shards, each))
         typer.echo(f"aps: the job is at {address}", err=True)
         if dashboard:
-            url = start_dashboard(watchers, address, dashboard_port)
+            url = finale.enter_context(launched(address, dashboard_port))
             typer.echo(f"aps: its dashboard is at {url}", err=True)
             if report:
                 finale.callback(_save, url, report)

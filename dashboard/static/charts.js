@@ -110,6 +110,7 @@ function timeLabels(plot, ticks, axis, space, step) {
 
 function drawMarks({ ctx, bbox, data, valToPos }, events) {
   const scale = devicePixelRatio, drawn = new Set();
+  let free = -Infinity; // where the next glyph has room
   ctx.save();
   Object.assign(ctx, { font: `bold ${12 * scale}px system-ui, sans-serif`, textAlign: "center", textBaseline: "bottom", lineWidth: scale });
   ctx.setLineDash([2 * scale, 3 * scale]);
@@ -121,7 +122,11 @@ function drawMarks({ ctx, bbox, data, valToPos }, events) {
     if (drawn.has(place)) continue;
     drawn.add(place);
     ctx.strokeStyle = ctx.fillStyle = palette[MARKS[kind].tone];
-    ctx.fillText(MARKS[kind].glyph, x, bbox.top);
+    const beside = Math.max(x, free);
+    if (beside - x <= 24 * scale) {
+      ctx.fillText(MARKS[kind].glyph, beside, bbox.top);
+      free = beside + 11 * scale;
+    }
     ctx.stroke(new Path2D(`M${x} ${bbox.top}v${bbox.height}`));
   }
   ctx.restore();
@@ -133,7 +138,7 @@ class Charts {
     this.reported = new Map();
     this.traffic = [
       new Chart(traffic, "Updates per second", [["rate:updates"]], number, fromZero),
-      new Chart(traffic, "Bytes per second", [["rate:received", "pushed"], ["rate:sent", "pulled"]], bytes, fromZero),
+      new Chart(traffic, "Bytes per second", [["rate:received", "up"], ["rate:sent", "down"]], bytes, fromZero),
       new Chart(traffic, "Latency", [["rate:latency_median", "median"], ["rate:latency_p99", "99%"]], seconds, fromZero),
     ];
   }

@@ -66,7 +66,7 @@ function sharesBar(time) {
 
 function showStaleness(job) {
   const figures = job.groups.filter((group) => Object.keys(group.staleness).length).map((group) => {
-    const mode = group.staleness_bound == null ? `${group.consistency}, so it has no bound` : group.consistency;
+    const mode = group.staleness_bound == null ? `${group.consistency}, so it has no bound` : `${group.consistency}, with ${whole(group.workers)} at work`;
     const caption = element("figcaption", job.groups[1] && element("b", group.name), element("span.muted", mode));
     return element("figure", caption, histogram(group.staleness, group.staleness_bound));
   });
@@ -87,8 +87,8 @@ function histogram(counts, bound) {
       "div.bin",
       count > 0 && element("span", count < total / 200 ? "<1%" : percent(count / total)),
       count > 0 && element("i", { style: `height: ${Math.ceil((80 * count) / tallest)}px` }),
-      element("span", number(bin * width)),
-      bound != null && Math.floor(bound / width) === bin && element("b.bound", `bound ${bound}`),
+      element("span", number(bin * width), width > 1 && width < 64 && element("span.upto", `–${number((bin + 1) * width - 1)}`)),
+      bound != null && Math.floor(bound / width) === bin && element(2 * bin > bins.length ? "b.bound.late" : "b.bound", `bound ${bound}`),
     ),
   );
   const label = `${words.join(", ")}${bound == null ? "" : `; the bound is ${bound}`}`;
