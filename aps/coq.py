@@ -172,10 +172,14 @@ class CoQueue:
 
     async def wait(self) -> None:
         """Until the queue is empty. Raises the first failure that nobody has yet seen."""
-        with self.meter.waiting:
-            self.run()
-            if self._jobs:
+        began = perf_counter()
+        self.run()
+        if self._jobs:
+            self.meter.waiting.start(began)  # only now, while the servers are at work
+            try:
                 await _wait_in(self._waiters)
+            finally:
+                self.meter.waiting.stop()
         if self._failed:
             failed, self._failed = self._failed, []
             for operation in failed:
@@ -217,7 +221,7 @@ class CoQueue:
             self._failed.append(operation)
         operation._left -= 1
         if not operation._left:
-            self.meter.finished(operation._began)
+            self.meter.latencies.append(perf_counter() - operation._began)
             operation.on_cancel.clear()
             _wake(operation._waiters)
         if not self._jobs:

@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from aps import limits
 from aps.meter import Stopwatch
@@ -15,7 +15,7 @@ from aps.store.table import Table
 class Gauges:
     def __init__(self, store: Store) -> None:
         self.received = self.sent = 0
-        self.staleness = defaultdict[str, Counter[int]](Counter)  # by group
+        self.staleness = defaultdict[str, dict[int, int]](lambda: defaultdict(int))  # by group
         self.blocked = defaultdict[int, Stopwatch](Stopwatch)  # by session
         self._store = store
 

@@ -1,9 +1,11 @@
 """A client's account of its own time."""
 
-from collections import Counter
+from collections import defaultdict
 from time import perf_counter
 
-from aps.stats import Effort, bucket
+import numpy as np
+
+from aps.stats import Effort, histogram
 
 
 class Stopwatch:
@@ -20,9 +22,9 @@ class Stopwatch:
         total, since = self._state
         return total + perf_counter() - since if since else total
 
-    def start(self) -> None:
+    def start(self, since: float = 0.0) -> None:
         if not self._inside:
-            self._state = self._state[0], perf_counter()
+            self._state = self._state[0], since or perf_counter()
         self._inside += 1
 
     def stop(self, *exception: object) -> None:
@@ -39,19 +41,15 @@ class Meter:
 
     def __init__(self) -> None:
         self.waiting, self.meeting = Stopwatch(), Stopwatch()
-        self.writes = Counter[int]()  # by table
+        self.writes = defaultdict[int, int](int)  # by table
         self.refused = 0
-        self._latencies: dict[int, int] = {}
+        self.latencies: list[float] = []  # of the calls since the last heartbeat
         self._began = perf_counter()
 
-    def finished(self, began: float) -> None:
-        """Note that a call's transfers have ended."""
-        microseconds, latencies = bucket(int((perf_counter() - began) * 1e6)), self._latencies
-        latencies[microseconds] = latencies.get(microseconds, 0) + 1
-
     def take_latencies(self) -> dict[int, int]:
-        taken, self._latencies = self._latencies, {}
-        return taken
+        """A histogram, in microseconds. Sorting them all at once spares each step the work."""
+        taken, self.latencies = self.latencies, []
+        return histogram(np.array(taken) * 1e6)
 
     def effort(self) -> Effort:
         # A step writes each of a model's tables once.

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 Histogram = Mapping[int, int]  # from a bucket's least value to its count
 
@@ -10,6 +12,14 @@ Histogram = Mapping[int, int]  # from a bucket's least value to its count
 def bucket(value: int) -> int:
     """Round down to four significant bits: exact below 16, and within an eighth above."""
     return value if value < 16 else value >> (shift := value.bit_length() - 4) << shift
+
+
+def histogram(values: NDArray[np.float64]) -> dict[int, int]:
+    """The same buckets, for many values."""
+    fractions, exponents = np.frexp(values)
+    least = np.ldexp(np.floor(16 * fractions), exponents - 4).astype(np.int64)
+    buckets, counts = np.unique(least, return_counts=True)
+    return dict(zip(buckets.tolist(), counts.tolist(), strict=True))
 
 
 def quantile(histogram: Histogram, fraction: float) -> int | None:

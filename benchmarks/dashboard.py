@@ -121,7 +121,8 @@ def generated(now):
         for rank in range(256)
     ]  # fmt: skip
     servers = [
-        s.Server(address=f"node{n}:7000", state="up", device="cpu", memory=10**8, max_memory=10**10, load=0.5)
+        s.Server(address=f"node{n}:7000", state="up", device="cpu", memory=10**8,
+                 max_memory=10**10, load=0.5)
         for n in range(32)
     ]  # fmt: skip
     norms = {f"layer{n}.weight": random.random() for n in range(161)}

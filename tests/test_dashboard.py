@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import aiohttp
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import aps
+from aps import stats
 from aps.address import parse
 from aps.dashboard import diagnosis, history
 from aps.dashboard import snapshot as s
@@ -141,6 +143,11 @@ async def test_a_plan_gives_the_epoch_and_the_time_left(serve, watch):
         pass
     seen = await (await watch(job))(lambda job: job.groups)
     assert re.search(r"Epoch 2 of 3, about \d+ s left", seen.summary)
+
+
+def test_one_value_and_many_get_the_same_buckets():
+    values = (2 ** np.random.default_rng(0).uniform(-1, 40, 5000)).round(1)
+    assert stats.histogram(values) == Counter(stats.bucket(int(value)) for value in values)
 
 
 def healthy(slowest=1.0, load=0.5, staleness=1):

@@ -79,7 +79,7 @@ class Chart {
     });
     return {
       ...this.size(),
-      padding: [14, 8, 0, 0],
+      padding: [14, 22, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false } },
       scales: {
@@ -137,8 +137,8 @@ class Charts {
     const traffic = byId("traffic"), fromZero = { fromZero: true };
     this.reported = new Map();
     this.traffic = [
-      new Chart(traffic, "Updates per second", [["rate:updates"]], number, fromZero),
-      new Chart(traffic, "Bytes per second", [["rate:received", "up"], ["rate:sent", "down"]], bytes, fromZero),
+      new Chart(traffic, "Updates/s", [["rate:updates"]], number, fromZero),
+      new Chart(traffic, "Bytes/s", [["rate:received", "up"], ["rate:sent", "down"]], bytes, fromZero),
       new Chart(traffic, "Latency", [["rate:latency_median", "median"], ["rate:latency_p99", "99%"]], seconds, fromZero),
     ];
   }
