@@ -18,6 +18,7 @@ from aps.stats import bucket
 
 WATCHED_SECONDS = 5.0  # since a dashboard's last survey, before its URL is forgotten
 REFUSAL_SECONDS = 10.0  # between entries, so that a run of NaN leaves room for other news
+EARLIER_SECONDS = 10.0
 NEWS: dict[str, tuple[reports.State, str, str]] = {  # the state, the entry's kind, and its verb
     "joined": ("present", "join", "joined"),
     "returned": ("present", "join", "is back"),
@@ -61,7 +62,9 @@ class Census:
             client.metrics |= beat.metrics
         if beat.effort.refused > client.effort.refused:
             self._refusal(client, beat.effort.refused - client.effort.refused)
-        client.effort = beat.effort
+        client.effort, (_, recent) = beat.effort, client.earlier
+        if beat.effort.elapsed > recent.elapsed + EARLIER_SECONDS:
+            client.earlier = recent, beat.effort
         for microseconds, count in beat.latencies.items():
             self._latencies[bucket(microseconds)] += count
 

@@ -62,7 +62,11 @@ class Gauges:
         """One table of each group, and one that is trained if there is any."""
         ranked = sorted(
             (table for table in self._store.tables.values() if table.shard.blocks),
-            key=lambda table: (bool(table.shard.rules), _version(table)),
+            key=lambda table: (
+                not table.shard.layout.viewed,
+                bool(table.shard.rules),
+                _version(table),
+            ),
         )
         return list({table.group: table for table in ranked}.values())
 

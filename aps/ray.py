@@ -60,16 +60,12 @@ class Cluster:
             raise UsageError("this cluster is already running")
         if not ray.is_initialized():
             raise UsageError("Ray isn't running here; call ray.init() first")
-        hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-        if len(hosts) > 1 and not self._insecure and not all(map(_is_loopback, hosts)):
-            raise UsageError(
-                "these nodes must reach the servers over the network, where anyone could read and "
-                "change the model; pass insecure=True if you trust it"
-            )
+        self._require_reachable()
         actor = ray.remote(_Shard).options(**self._options)
         self._actors = [actor.remote() for _ in range(self._servers)]
         try:
             self._addresses = self._serve()
+            self._require_reachable()  # an autoscaler may have added a node for them
         except BaseException:
             self.stop()
             raise
@@ -92,6 +88,14 @@ class Cluster:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def _require_reachable(self) -> None:
+        hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+        if len(hosts) > 1 and not self._insecure and not all(map(_is_loopback, hosts)):
+            raise UsageError(
+                "these nodes must reach the servers over the network, where anyone could read and "
+                "change the model; pass insecure=True if you trust it"
+            )
 
     def _serve(self) -> list[str]:
         settings = self._device, self._plugins, self._insecure

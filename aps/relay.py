@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from typing import IO
 
 CHUNK = 64 * 1024  # a line that is longer goes on in pieces
@@ -24,9 +25,16 @@ class Relay:
         return os.fdopen(theirs, "wb")
 
     def drain(self, seconds: float) -> None:
-        """Wait for the last lines. A daemon that a child left may hold its pipe for ever."""
+        """Wait for the last lines, and for however slow a reader.
+
+        The limit is for a daemon that a child has left, which may hold its pipe for ever.
+        """
+        deadline = time.monotonic() + seconds
         for thread in self._threads:
-            thread.join(seconds)
+            while thread.is_alive() and time.monotonic() < deadline:
+                thread.join(0.05)
+                if self._lock.locked():
+                    deadline = time.monotonic() + seconds
 
     def _copy(self, source: int, prefix: bytes, target: int) -> None:
         rest = b""

@@ -14,7 +14,7 @@ from aps.dashboard.history import History
 from aps.dashboard.metrics import exposition
 from aps.dashboard.page import Page
 from aps.dashboard.snapshot import Snapshot
-from aps.dashboard.watcher import Watcher
+from aps.dashboard.watcher import PATIENCE, Watcher
 
 RESEND_SECONDS = 300.0  # a page only appends, so this is what bounds its memory
 
@@ -101,7 +101,8 @@ async def serve(watcher: Watcher, sock: socket.socket, names: Iterable[str]) -> 
         try:
             async for snapshot in snapshots:
                 dashboard.publish(snapshot)
-        finally:
+        finally:  # open pages keep the last snapshot, so let it say how the job ended
+            dashboard.publish(await watcher.look(PATIENCE))
             await runner.cleanup()
 
 

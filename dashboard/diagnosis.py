@@ -1,5 +1,6 @@
 """A snapshot in words: what the job is doing, what is wrong with it, and what to try."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -20,12 +21,21 @@ def diagnosed(job: Snapshot) -> Snapshot:
     if "stopped" in states:
         job.state = "stopped"
     elif states != {"up"}:
-        job.state = "down" if job.groups or job.workers else "waiting"
+        job.state = "down" if job.groups or job.workers or job.tables else "waiting"
     elif any(worker.live for worker in job.workers):
         job.state = "training"
     elif job.workers:
         job.state = "finished"
-    checks = _servers, _hold_ups, _deaths, _refusals, _stragglers, _overload, _staleness
+    checks = (
+        _servers,
+        _hold_ups,
+        _deaths,
+        _refusals,
+        _divergence,
+        _stragglers,
+        _overload,
+        _staleness,
+    )
     chosen = {"training": checks, "down": [_servers], "finished": [_deaths]}.get(job.state, [])
     job.findings = [finding for check in chosen for finding in check(job)]
     job.activity = " ".join([_activity(job), *_plans(job)])
@@ -91,14 +101,15 @@ def _hold_ups(job: Snapshot) -> Iterator[Finding]:
 
 
 def _deaths(job: Snapshot) -> Iterator[Finding]:
-    recent = [w for w in job.workers if job.time - w.last_heartbeat < RECENT_SECONDS]
+    patience = RECENT_SECONDS if job.state == "training" else math.inf
+    recent = [w for w in job.workers if job.time - w.last_heartbeat < patience]
     if dead := [worker for worker in recent if worker.state in ("lost", "dead", "failed")]:
         ago = duration(job.time - max(worker.last_heartbeat for worker in dead))
         advice = (
             f"Read the output of {listed([worker.name for worker in dead])}. A worker that starts "
             "again receives the trained values, and `aps run --max-restarts` does that for you."
         )
-        yield Finding("death", "error", f"{_who(job, dead)} died {ago} ago.", advice)
+        yield Finding("death", "error", f"{_who(job, dead)} died (last heard {ago} ago).", advice)
     if silent := [worker for worker in job.workers if worker.state == "silent"]:
         quiet = duration(job.time - max(worker.last_heartbeat for worker in silent))
         advice = (
@@ -116,6 +127,12 @@ def _refusals(job: Snapshot) -> Iterator[Finding]:
         text = f"Refused {count(job.refused, 'gradient')}{source}, for NaN or infinity."
         advice = "Lower the learning rate, clip the gradients, or check the data."
         yield Finding("refusals", "warning", text, advice)
+
+
+def _divergence(job: Snapshot) -> Iterator[Finding]:
+    if names := [name for name, mean in job.metrics.items() if not math.isfinite(mean or 0)]:
+        text = f"Workers report NaN or infinity for {listed(names)}."
+        yield Finding("divergence", "warning", text, "Lower the learning rate, or check the data.")
 
 
 def _stragglers(job: Snapshot) -> Iterator[Finding]:

@@ -39,9 +39,12 @@ class Digest:
         shards = [reading.report.shard if reading.report else None for reading in readings]
         known = [shard for shard in shards if shard]
         workers = self._workers(known)
+        for worker in workers if servers[0].state != "up" else ():  # only the lead hears them
+            worker.state = "unknown" if worker.live else worker.state
         clients = self._lead.clients if self._lead else []
         return s.Snapshot(
             time=now,
+            job=f"{self._job:016x}" if self._job else None,
             address=",".join(reading.address for reading in readings),
             metrics=_means(
                 [w for w in workers if w.live] or [w for w in workers if w.state == "left"]
@@ -157,7 +160,9 @@ class Digest:
             held = max(
                 (each.blocked[session] for each in shards if session in each.blocked), default=None
             )
-            pace = paces[session] = self._paces.get(session) or Pace()
+            pace = paces[session] = self._paces.get(session) or Pace(
+                client.earlier[0], client.effort, held or 0
+            )
             pace.add(client.effort, held)
             pace.describe(worker)
             workers.append(worker)

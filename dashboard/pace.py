@@ -10,8 +10,10 @@ STEPS = 3  # the window grows until it holds this many, or is this many times as
 
 
 class Pace:
-    def __init__(self) -> None:
-        self._totals = deque([(Effort(), 0.0)])  # with the seconds that servers held it
+    def __init__(self, earlier: Effort, effort: Effort, held: float) -> None:
+        # Servers don't know how long they had held it by then, so take it as in proportion.
+        share = earlier.waiting / effort.waiting if effort.waiting else 0
+        self._totals = deque([(earlier, share * held)])
 
     def add(self, effort: Effort, held: float | None) -> None:
         totals = self._totals
@@ -32,7 +34,7 @@ class Pace:
         blocked = min((held + new.meeting - old.meeting) / elapsed, 1)
         transferring = min((waiting - held) / elapsed, 1 - blocked)
         worker.time = Shares(1 - blocked - transferring, transferring, blocked)
-        worker.steps_per_second = steps / elapsed
+        worker.steps_per_second = steps / elapsed if worker.live else None
         if new.steps and (steps or blocked < 0.5):
             worker.step_seconds = elapsed * (1 - blocked) / max(steps, 1)
 

@@ -24,8 +24,13 @@ async def run_of_job(servers: Sequence[Address], timeout: float) -> Run:
         snapshot = await watcher.glance()
     try:
         if snapshot.dashboard:
-            return await run_of_dashboard(snapshot.dashboard)
-        log.warning("no dashboard is watching this job, so the report has only this moment")
+            run = await run_of_dashboard(snapshot.dashboard)
+            if run.snapshot.job == snapshot.job:  # a loopback URL may be another machine's
+                return run
+        log.warning(
+            "no dashboard of this job's was found, so the report has only this moment; "
+            "if one is running, give its URL as the address"
+        )
     except UnavailableError as error:
         log.warning("the report has only this moment: %s", error)
     history = History()

@@ -30,7 +30,7 @@ class Worker(Struct, kw_only=True):
     name: str
     group: str
     rank: int
-    state: Literal["working", "waiting", "silent", "lost", "dead", "failed", "left"]
+    state: Literal["working", "waiting", "silent", "lost", "dead", "failed", "left", "unknown"]
     waiting: str | None
     steps: int
     steps_per_second: float | None = None
@@ -117,6 +117,7 @@ class Rates(Struct):
 class Snapshot(Struct, kw_only=True):
     time: float
     address: str
+    job: str | None = None  # tells it from others at that address
     state: Literal["waiting", "training", "finished", "stopped", "down"] = "waiting"
     level: Level = "idle"
     summary: str = ""

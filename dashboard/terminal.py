@@ -40,7 +40,13 @@ def _parts(job: Snapshot) -> Iterator[RenderableType]:
         if worker.waiting:
             yield _text(f"{worker.name} is waiting {worker.waiting}")
     servers = [
-        (s.address, s.state, s.device, decimal(s.memory), s.load is not None and f"{s.load:.0%}")
+        (
+            s.address,
+            s.state,
+            s.device,
+            s.max_memory and decimal(s.memory),
+            s.load is not None and f"{s.load:.0%}",
+        )
         for s in job.servers
     ]
     yield from _table(("Server", "State", "Device", "Memory", "Load"), servers)

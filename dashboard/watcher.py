@@ -22,7 +22,7 @@ SAMPLE_EVERY = 5  # surveys, since measuring a gradient is a pass over all of it
 class Watcher:
     def __init__(self, servers: Sequence[Address], timeout: float = 2.0) -> None:
         self.url: str | None = None  # that the lead should pass on
-        self._probes = [Probe(server, timeout) for server in servers]
+        self._probes = self._named = [Probe(server, timeout) for server in servers]
         self._timeout = timeout
         self._digest = Digest()
         self._surveys = itertools.count()
@@ -31,6 +31,7 @@ class Watcher:
         """Without `patience`, wait until every server has answered or timed out."""
         survey = m.Survey(sample=not next(self._surveys) % SAMPLE_EVERY, dashboard=self.url)
         await asyncio.wait([probe.ask(survey) for probe in self._probes], timeout=patience)
+        await self._drop_outdated()
         if added := self._add_unlisted():
             await asyncio.wait([probe.ask(survey) for probe in added], timeout=patience)
         return diagnosed(self._digest.add([probe.reading for probe in self._probes], time.time()))
@@ -55,6 +56,15 @@ class Watcher:
     async def __aexit__(self, *exception: object) -> None:
         for probe in self._probes:
             await probe.close()
+
+    async def _drop_outdated(self) -> None:
+        """The servers that a named one has told of are forgotten once it is in another job."""
+        known = {p.reading.report.job for p in self._probes if p.reading.report}
+        named = {p.reading.report.job for p in self._named if p.reading.report}
+        if known - named - {()}:
+            for probe in set(self._probes) - set(self._named):
+                await probe.close()
+            self._probes = self._named
 
     def _add_unlisted(self) -> list[Probe]:
         """Any of a job's servers knows the others, so naming one is enough."""

@@ -23,7 +23,8 @@ from aps.dashboard import snapshot as s
 from aps.dashboard.watcher import Watcher
 from aps.processes import python
 from tests.support.browser import dashboard_process
-from tests.support.jobs import BLOCK, eventually, ones, zeros
+from tests.support.children import server_process
+from tests.support.jobs import BLOCK, eventually, free_port, ones, zeros
 from tests.support.tools import program
 
 SGD = {"optimizer": aps.SGD(lr=0.1)}
@@ -148,6 +149,29 @@ async def test_a_plan_gives_the_epoch_and_the_time_left(serve, watch):
 def test_one_value_and_many_get_the_same_buckets():
     values = (2 ** np.random.default_rng(0).uniform(-1, 40, 5000)).round(1)
     assert stats.histogram(values) == Counter(stats.bucket(int(value)) for value in values)
+
+
+async def test_a_dead_lead_is_no_job_that_never_started(family):
+    (lead, first), (_, second) = [await server_process(family) for _ in range(2)]
+    async with aps.Client(zeros(4), address=[first, second]):
+        pass
+    lead.kill()
+    printed = subprocess.check_output(python("aps", "status", first, second, "--timeout=0.2"))
+    assert printed.decode().startswith(f"Server {first} is unreachable")
+
+
+async def test_it_follows_one_named_server_into_another_job(serve):
+    port = free_port()
+    async with Watcher(parse(f"127.0.0.1:{port}")) as watcher:
+        for _ in range(2):
+            lead, other = await serve(port=port), await serve()
+            await lead.join(zeros(4), address=(address := f"{lead.address},{other.address}"))
+            await watcher.look()
+            seen = await watcher.look()
+            assert (seen.state, seen.address) == ("training", address)
+            for job in lead, other:
+                await job.on_servers(job._running.aclose())
+            await watcher.look()
 
 
 def healthy(slowest=1.0, load=0.5, staleness=1):

@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 
 import pytest
 
 from aps.processes import python
+from aps.relay import Relay
 from tests.support.jobs import free_port
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -79,3 +81,17 @@ def test_servers_as_ray_actors():
         env = os.environ | env | {"RAY_TMPDIR": folder}
         output = subprocess.check_output([*command, *python("tests.support.on_ray")], env=env)
     assert output.endswith(b"all well\n")
+
+
+def test_a_slow_reader_loses_no_output():
+    (ours, theirs), relay = os.pipe(), Relay()
+    with relay.pipe("", theirs) as child:
+        child.write(b"line\n" * 20_000)  # more than the reader's pipe holds
+    draining = threading.Thread(target=relay.drain, args=[0.1])
+    draining.start()
+    draining.join(1)
+    assert draining.is_alive()
+    with os.fdopen(ours, "rb") as reader:
+        assert reader.read(100_000).count(b"\n") == 20_000
+    draining.join()
+    os.close(theirs)

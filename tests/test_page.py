@@ -103,6 +103,7 @@ async def test_a_nan_loss_is_a_gap(serve, family, visit):
         ps.report(loss=loss)
         while not await page.evaluate(f"{plotted}?.at(-1) === {drawn}"):
             await asyncio.sleep(0.05)
+        await says(page, "#level", "Healthy" if loss == loss else "Needs a look")
     values = await page.evaluate(plotted)
     assert set(values[values.index(2) : values.index(1)]) == {2, None}
     await page.focus("#reported .plot")

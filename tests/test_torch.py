@@ -382,3 +382,55 @@ def test_an_optimizer_is_attached_once(job):
 def test_importing_aps_loads_no_framework():
     program = "import aps, sys; print({'torch', 'ray', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_with_overlap_a_barrier_catches_up_and_a_stale_model_is_not_sent(job):
+    model, loaded = Net(), Net()
+    with aps.torch.attach(model, optimizer := sgd(model), overlap=True) as ps:
+        train(model, optimizer, range(2))
+        with pytest.raises(aps.UsageError, match="would undo that step"):
+            ps.send_param()
+        ps.barrier()
+        aps.torch.load(loaded)
+        assert_same(model, loaded)
+
+
+def test_an_earlier_hook_still_sees_the_gradients(job):
+    optimizer, seen = sgd(model := nn.Linear(1, 1)), []
+    optimizer.register_step_post_hook(lambda *_: seen.append(model.bias.grad.item()))
+    with aps.torch.attach(model, optimizer):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    assert seen == [1]
+
+
+@pytest.mark.parametrize(("attached", "warning"), [(False, "never sent"), (True, "new optimizer")])
+def test_training_that_stays_local_is_warned_of(job, caplog, attached, warning):
+    model = Net()
+    with aps.torch.attach(model, sgd(model) if attached else None):
+        train(model, sgd(model), range(1))
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("forwarded", [False, True])
+def test_a_restarted_scheduler_is_warned_of(job, caplog, monkeypatch, forwarded):
+    for restarts in "01":
+        monkeypatch.setenv("APS_RESTARTS", restarts)
+        optimizer = sgd(model := Net())
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with aps.torch.attach(model, optimizer):
+            optimizer.param_groups[0]["lr"] /= 1 + forwarded
+            train(model, optimizer, range(1))
+    assert caplog.text.count("has resumed at version 1") == (not forwarded)
+
+
+def test_a_follower_of_a_published_model_sees_it_trained(job):
+    model, follower = Net(), Net(1)
+    aps.torch.attach(model).stop()
+    with aps.torch.attach(follower, readonly=True) as reader:
+        versions = reader.follow()
+        assert next(versions) == 0
+        with aps.torch.attach(model, optimizer := sgd(model)):
+            train(model, optimizer, range(3))
+        assert next(versions) == 3
+    assert_same(model, follower)

@@ -65,7 +65,9 @@ class Lead:
                 entry = self._catalog.entries.get(name)
                 initialiser = self.members.get(entry.initialiser or 0) if entry else None
                 who = initialiser.name if initialiser else "a worker"
-                return f"for {who} to initialise table {name!r}"
+                first = None if entry else next(iter(self._catalog.entries), None)
+                hint = f" (the job's first is {first!r})" if first else ""
+                return f"for {who} to initialise table {name!r}{hint}"
         if obstacle := self._cuts.waiting(member.session):
             return f"to take a snapshot, for {obstacle}"
         return self._waits.of(member)

@@ -30,6 +30,7 @@ class Client(Struct):
     silence: float = 0.0  # seconds since its last heartbeat
     metrics: dict[str, float] = {}
     effort: Effort = Effort()
+    earlier: tuple[Effort, Effort] = (Effort(), Effort())  # so that one survey shows its pace
 
 
 class Group(Struct, frozen=True):

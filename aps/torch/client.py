@@ -1,6 +1,8 @@
 """The client that `attach` returns. Where `aps.blocking.Client` moves `param`, it moves a model."""
 
+import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -20,6 +22,7 @@ from aps.participant import Participant
 from aps.protocol.frames import ASSIGN
 from aps.rules import Rule
 from aps.session import Session
+from aps.snapshots import change_after
 from aps.torch import groups
 from aps.torch.inventory import Inventory, first_non_finite
 from aps.torch.local import Local
@@ -27,6 +30,8 @@ from aps.torch.overlap import Overlapped
 from aps.torch.remote import Remote
 from aps.torch.tables import Tables
 from aps.torch.training import Training
+
+log = logging.getLogger("aps")
 
 
 class Client(blocking.Client):
@@ -56,6 +61,7 @@ class Client(blocking.Client):
             rule = groups.rules(self._optimizer)[0]
         self._tables = Tables(member, inventory, rule, options.flag("check_finite", check_finite))
         self._training: Training | None = None
+        self._edits: int | None = None  # at the start, until a client with no optimizer transfers
         Facade.__init__(self, _Member(member, self._begin))
 
     @property
@@ -71,12 +77,17 @@ class Client(blocking.Client):
         elif optimizer:
             kind = Overlapped if self._overlap else Remote
             self._training = kind(tables, optimizer, self._call)
+        elif not self._member.options.readonly:
+            self._edits = self._count_edits()
 
     def stop(self, shutdown: bool = False) -> None:
         """Send the steps that are left over, and leave. The optimizer is then its old self."""
         try:
             if self._training:
                 self._training.finish()
+            elif self._edits not in (None, self._count_edits()):
+                self._edits = None
+                log.warning("this model changed, but was never sent; give attach() the optimizer")
         finally:
             self._detach()
             super().stop(shutdown)
@@ -87,6 +98,8 @@ class Client(blocking.Client):
         super().barrier()
 
     def send_param(self) -> None:
+        if self._training:
+            self._training.require_current()
         self._tables.refresh()
         if broken := first_non_finite(self._tables.inventory.watched()):
             raise NonFiniteError(
@@ -112,7 +125,7 @@ class Client(blocking.Client):
         while True:
             yield version
             self._replacing()
-            if self._call(self._binding.newer(version)) is None:
+            if self._call(self._newer(version)) is None:
                 return
             with contextlib.suppress(EvictedError, StoppedError):
                 self._look_for_tables()
@@ -170,6 +183,26 @@ class Client(blocking.Client):
             if isinstance(algorithm, kind) and isinstance(mode, unfit):
                 raise UsageError(f"{kind.__name__} can't run under {mode}; use Async() or {fit}()")
 
+    def _newer(self, version: int) -> Work[int | None]:
+        newer, tables = self._binding.newer(version), self._tables
+
+        async def newer_or_trained() -> int | None:
+            """A worker that begins to train a published model makes another table for that."""
+            with contextlib.suppress(EvictedError, StoppedError):
+                while not tables.member.session.over and not await self._changes_soon(version):
+                    await tables.extend()
+                    if tables.trained:
+                        return await tables.main.binding.snapshot()()
+            return await newer()
+
+        return newer if tables.trained else newer_or_trained
+
+    async def _changes_soon(self, version: int) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(change_after(self._binding.live(), version), 1)
+            return True
+        return False
+
     def _look_for_tables(self) -> None:
         self._tables.refresh()
         self._tables.settle()
@@ -178,6 +211,7 @@ class Client(blocking.Client):
     def _replacing(self) -> list[Binding]:
         """All the bindings, for a call that makes the model and the job's weights the same."""
         self._tables.refresh()
+        self._edits = None
         if self._training:
             self._training.forget()
         return [part.binding for part in self._tables.parts.values()]
@@ -185,6 +219,8 @@ class Client(blocking.Client):
     def _together(self, call: Callable[[Binding], Work[None]]) -> None:
         if not self._optimizer:
             raise UsageError("only trained parameters can be mixed; give attach() the optimizer")
+        if self._training:
+            self._training.require_current()
         self._replacing()
         works = [call(part.binding) for part in self._tables.trained]
 
@@ -192,6 +228,9 @@ class Client(blocking.Client):
             await everyone(work() for work in works)
 
         self._call(all_at_once)
+
+    def _count_edits(self) -> int:
+        return sum(t._version for t in self._tables.inventory.tensors.values() if t.requires_grad)
 
     def _detach(self) -> None:
         if training := self._training:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from aps.arrays.buffer import Buffer
 from aps.coq import Operation
+from aps.errors import UsageError
 from aps.protocol import messages as m
 from aps.torch.buffers import share_buffers
 from aps.torch.part import Part
@@ -29,10 +30,18 @@ class Overlapped(Remote):
         self._pulls: dict[Part, Operation] = {}  # whose weights the model has yet to take
         self._versions: dict[Part, int] = {}  # of the model's weights
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         self._tables.refresh()
         with torch.no_grad():
             self._land()
+        self._edits = self._count_edits()
+
+    def require_current(self) -> None:
+        if self._pulls:
+            raise UsageError(
+                "with overlap the model is a step behind, and sending it would undo that step; "
+                "call recv_param() and wait() before you change or send the weights"
+            )
 
     def forget(self) -> None:
         super().forget()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from aps.binding import Work
 from aps.consistency import Sync
 from aps.errors import NonFiniteError
 from aps.lane import Write
@@ -32,13 +31,22 @@ Gradients = Mapping[str, Tensor]
 class Remote(Training):
     def __init__(self, tables: Tables, optimizer: Optimizer, call: Call) -> None:
         super().__init__(tables, optimizer, call)
+        _, after = self._hooks  # it restores the gradients, so the user's hooks must follow it
+        hooks: Any = optimizer._optimizer_step_post_hooks
+        hooks.move_to_end(after.id, last=False)
         self._hooks.append(
             optimizer.register_load_state_dict_post_hook(groups.require_reproducible)
         )
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._equipped: set[tuple[Part, tuple[str, ...]]] = set()  # for rules with this state
+        self._equipped: set[tuple[int, Part, tuple[str, ...]]] = set()  # by session and state
         self._edits = self._count_edits()
         self._warned = False
+        resumed = tables.member.options.restarted and tables.main.binding.version
+        self._first_lr = float(optimizer.param_groups[0]["lr"]) if resumed else None
+
+    def finish(self) -> None:
+        self._notice_edits()
+        super().finish()
 
     def forget(self) -> None:
         self._edits = {}
@@ -66,6 +74,8 @@ class Remote(Training):
     def _step(self) -> None:
         trained, tables = self._prepare(), self._tables
         self._notice_edits()
+        if self._first_lr is not None:
+            self._notice_rewind()
         gradients = self._gradients(trained)
         broken = gradients and tables.check_finite and first_non_finite(gradients)
         rules = groups.rules(self._optimizer)
@@ -129,11 +139,12 @@ class Remote(Training):
 
     def _equip(self, rules: Sequence[Rule]) -> None:
         """Have the servers compile what is new, such as a momentum that was 0 until now."""
+        session = self._tables.member.session
         for state, rule in {rule.live_state(): rule for rule in rules}.items():
             for part in self._tables.trained:
-                if (part, state) not in self._equipped:
-                    self._call(_changing(part, m.Equip(0, "push", (rule.spec(),))))
-                    self._equipped.add((part, state))
+                if session.monitor.error or (session.id, part, state) not in self._equipped:
+                    self._call(partial(_change, part, m.Equip(0, "push", (rule.spec(),))))
+                    self._equipped.add((self._tables.member.session.id, part, state))
 
     def _count_edits(self) -> dict[str, int]:
         tensors = self._tables.inventory.tensors
@@ -145,11 +156,22 @@ class Remote(Training):
             if tensors[name]._version != edits and not self._warned:
                 self._warned = True
                 log.warning(
-                    "parameter %r was changed here, and this step overwrites that; load weights "
-                    "before attach(), or follow a change with send_param() and wait()",
+                    "parameter %r was changed here, but not by the attached optimizer, so the job "
+                    "loses that; load weights before attach(), attach() any new optimizer, or "
+                    "follow a change with send_param() and wait()",
                     name,
                 )
 
+    def _notice_rewind(self) -> None:
+        group, first, self._first_lr = self._optimizer.param_groups[0], self._first_lr, None
+        if "initial_lr" in group and group["lr"] == first:  # a scheduler adds that key
+            log.warning(
+                "this worker has resumed at version %d with lr %g; if its scheduler has started "
+                "over, step that forward by ps.version, since its rate applies to the whole job",
+                self._tables.main.binding.version,
+                first,
+            )
 
-def _changing(part: Part, change: m.Equip) -> Work[None]:
-    return lambda: part.binding.live().change(change)
+
+async def _change(part: Part, change: m.Equip) -> None:
+    await part.binding.live().change(change)

@@ -38,11 +38,14 @@ class Training(ABC):
             hook.remove()
 
     def flush(self) -> None:  # noqa: B027
-        """Send what the steps so far have kept back."""
+        """Complete what the steps so far have kept back."""
 
     def finish(self) -> None:
         """No more steps will follow."""
         self.flush()
+
+    def require_current(self) -> None:  # noqa: B027
+        """Raise if sending the model's weights would undo a step."""
 
     @abstractmethod
     def forget(self) -> None:

@@ -28,8 +28,12 @@ function showLink(up) {
   byId("offline").hidden = up;
   show(byId("link"), up ? tag("ok", "live") : tag("error", "offline"));
   if (up) return;
+  const ended = ["finished", "stopped"].includes(run.snapshot.state);
+  const news = ended ? "The job has ended, and its dashboard has closed" : "Lost the connection to the dashboard, and trying again";
+  show(byId("offline"), `${news}. This is the job as of ${moment(run.snapshot.time)}.`);
+  if (ended) return;
   document.title = `${GLYPHS.error} Offline · aps`;
-  show(byId("offline"), `Lost the connection to the dashboard, and trying again. This is the job as of ${moment(run.snapshot.time)}.`);
+  show(byId("level"), `${GLYPHS.idle} Unknown`);
 }
 
 function connect() {

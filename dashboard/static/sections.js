@@ -2,7 +2,7 @@
 
 const LEVELS = { ok: "Healthy", warning: "Needs a look", error: "Trouble" };
 const IDLE = { waiting: "Not started", finished: "Finished", stopped: "Stopped" };
-const TONES = { working: "ok", up: "ok", waiting: "idle", left: "idle", stopped: "idle", silent: "warning" };
+const TONES = { working: "ok", up: "ok", waiting: "idle", left: "idle", unknown: "idle", stopped: "idle", silent: "warning" };
 const BINS = 16;
 const TABLES_MAPPED = 8;
 
