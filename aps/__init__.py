@@ -7,6 +7,8 @@ from aps.cluster import LocalCluster
 from aps.consistency import Async, Bounded, Sync
 from aps.errors import (
     ApsError,
+    AuthError,
+    CheckpointError,
     LimitError,
     MismatchError,
     NonFiniteError,
@@ -20,8 +22,8 @@ from aps.rules import rule
 
 __all__ = [
     "EASGD", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Add", "AdjustLR", "ApsError",
-    "Assign", "Async", "Averaging", "Bounded", "Client", "Downpour", "KVStore", "LimitError",
-    "LocalCluster", "MismatchError", "NonFiniteError", "Plan", "RMSprop", "Stepper", "Sync",
-    "Train", "UnavailableError", "UsageError", "Validate", "blocking", "kvstore", "rule",
-    "schedules", "shards",
+    "Assign", "Async", "AuthError", "Averaging", "Bounded", "CheckpointError", "Client", "Downpour",
+    "KVStore", "LimitError", "LocalCluster", "MismatchError", "NonFiniteError", "Plan", "RMSprop",
+    "Stepper", "Sync", "Train", "UnavailableError", "UsageError", "Validate", "blocking", "kvstore",
+    "rule", "schedules", "shards",
 ]  # fmt: skip

@@ -1,13 +1,18 @@
 """Server addresses, as people type them."""
 
+import contextlib
+import ipaddress
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from aps import limits
 from aps.errors import UsageError
 
 _ADDRESS = re.compile(r"(?:tcp://)?(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([\w.-]+)):([0-9]{1,5})/?")
+_ETCD = re.compile(r"etcd(s?)://(?:([^:]*):(.*)@)?([^/@]+)/([\w.-]{1,200})/?", re.IGNORECASE)
 
 
 class Address(NamedTuple):
@@ -16,6 +21,29 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Etcd:
+    """A job whose servers are found in etcd."""
+
+    endpoints: tuple[Address, ...]
+    job: str
+    secure: bool
+    login: tuple[str, str] | None = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"etcd{'s' * self.secure}://{','.join(map(str, self.endpoints))}/{self.job}"
+
+
+Where = tuple[Address, ...] | Etcd
+
+
+class Place:
+    """Where a shard is served, and in which epoch. Another thread may move it."""
+
+    def __init__(self, address: Address, epoch: int = 0) -> None:
+        self.now = address, epoch
 
 
 def parse_one(text: str) -> Address:
@@ -28,9 +56,22 @@ def parse_one(text: str) -> Address:
     return Address(match[1] or match[2], int(match[3]))
 
 
-def parse(addresses: str | Iterable[str]) -> tuple[Address, ...]:
-    """Read "host:port,host:port", or a list of such strings. The first server is the lead."""
+def parse_etcd(text: str) -> Etcd:
+    if not (match := _ETCD.fullmatch(text.strip())):
+        raise UsageError(  # without the text, which may hold a password
+            "an etcd address is etcd://HOST:PORT/JOB, with commas between several hosts, and "
+            "letters, digits, dots and dashes in the job's name"
+        )
+    secure, user, password, hosts, job = match.groups()
+    endpoints = tuple(advertised(host, 2379) for host in hosts.replace(",", " ").split() or [""])
+    return Etcd(endpoints, job, bool(secure), (unquote(user), unquote(password)) if user else None)
+
+
+def parse(addresses: str | Iterable[str]) -> Where:
+    """Read "host:port,host:port", a list of such strings, or etcd's. The lead comes first."""
     texts = list(addresses) if isinstance(addresses, list | tuple) else [addresses]
+    if texts and str(texts[0]).strip().lower().startswith(("etcd://", "etcds://")):
+        return parse_etcd(",".join(map(str, texts)))
     servers: list[Address] = []
     for text in texts:
         if not isinstance(text, str):
@@ -45,11 +86,21 @@ def parse(addresses: str | Iterable[str]) -> tuple[Address, ...]:
     return tuple(servers)
 
 
+def spelled(where: Where) -> str:
+    return str(where) if isinstance(where, Etcd) else ",".join(map(str, where))
+
+
 def advertised(text: str, port: int) -> Address:
     """Read HOST:PORT, or a bare host that stands for that host at `port`."""
     if _ADDRESS.fullmatch(text.strip()):
         return parse_one(text)
     return parse_one(str(Address(text.strip().strip("[]"), port)))
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
 
 
 def reachable(listening: Address) -> Address:

@@ -53,10 +53,10 @@ def measure(plan: Plan) -> dict[str, Any]:
         for file in files:
             crew.spawn(command, stdin=subprocess.DEVNULL, stdout=file)
         while any(child.poll() is None for child in crew.children):
-            if first_failure("worker", crew):
+            if first_failure("worker", crew.children):
                 break
             time.sleep(0.05)
-        if failure := first_failure("worker", crew):
+        if failure := first_failure("worker", crew.children):
             raise ApsError(f"the benchmark's {failure.text}")
         timings = []
         for file in files:

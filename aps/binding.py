@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from aps import limits, options, rules, snapshots
 from aps.arrays.buffer import Buffer
 from aps.coq import Operation
-from aps.errors import EvictedError, StoppedError, UsageError
+from aps.errors import EvictedError, MismatchError, StoppedError, UsageError
 from aps.lane import Write
 from aps.membership import Membership
 from aps.protocol import messages as m
@@ -138,7 +138,13 @@ class Binding:
 
     async def open(self, session: Session, first: Work[None] | None = None) -> None:
         """Initialise the table or pull it. The initialiser does `first` while the others wait."""
-        attached = await attach(session, self._declaration)
+        try:
+            attached = await attach(session, self._declaration)
+        except MismatchError as error:
+            if restored := session.monitor.founding.restored:
+                hint = f"the job was restored from checkpoint {restored}; for a new job, use a new"
+                raise MismatchError(f"{error} ({hint} --checkpoint-dir)") from None
+            raise
         # The table's order of tensors is its first worker's.
         self.param = self.param.arranged(attached.layout)
         self.grad = self.grad and self.grad.arranged(attached.layout)

@@ -4,6 +4,7 @@ None of it affects a decision, so it is kept out of the lead's state machine, an
 """
 
 import itertools
+import secrets
 import time
 from collections import Counter, deque
 
@@ -35,7 +36,9 @@ class Census:
         self._heard: dict[int, float] = {}
         self._departed: deque[int] = deque()
         self._journal: deque[tuple[int, float, str, str]] = deque(maxlen=limits.EVENTS_SHOWN)
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(secrets.randbits(30) << reports.JOURNAL_BITS)
+        self._epochs: dict[int, int] = {}  # by server
+        self._saved = 0
         self._latencies = Counter[int]()
         self._refused, self._refusal_due = 0, 0.0
         self._stalled: dict[tuple[str, str, int], float] = {}  # since when
@@ -43,6 +46,17 @@ class Census:
 
     def note(self, kind: str, text: str) -> None:
         self._journal.append((next(self._numbers), time.monotonic(), kind, text))
+
+    def adopt(self, lead: Lead) -> None:
+        lead.on_news = self.on_news
+        for member in lead.members.values():
+            self._enrol(member).state = "present" if member.present else "lost"
+
+    def hear_shard(self, job: tuple[m.Server, ...], report: m.Following) -> None:
+        if report.epoch > self._epochs.setdefault(report.instance, report.epoch):
+            self._epochs[report.instance] = report.epoch
+            index = [server.instance for server in job].index(report.instance)
+            self.note("failover", f"Shard {index} failed over to its backup")
 
     def on_news(self, news: str, member: Member, reason: str) -> None:
         client = self._clients.get(member.session) or self._enrol(member)
@@ -72,6 +86,11 @@ class Census:
         if isinstance(event, m.Configure):
             changes = ", ".join(f"{name}={value}" for name, value in event.hyper.items())
             self.note("change", f"Tensors {event.pattern!r} were configured: {changes:.200}")
+        elif isinstance(event, m.Saved) and event.error:
+            self.note("unsaved", event.error[0].upper() + event.error[1:])
+        elif isinstance(event, m.Saved) and event.checkpoint > self._saved:
+            self._saved = event.checkpoint
+            self.note("checkpoint", f"Checkpoint {event.checkpoint} was saved")
 
     def tick(self, lead: Lead) -> None:
         keys, now = [(s.group, s.kind, s.number) for s in lead.stalls()], time.monotonic()
@@ -92,7 +111,7 @@ class Census:
         journal = [
             reports.Entry(number, now - when, kind, text)
             for number, when, kind, text in self._journal
-            if number > survey.after
+            if reports.is_after(number, survey.after)
         ]
         url, seen = self._dashboard
         return reports.Job(

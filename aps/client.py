@@ -1,5 +1,6 @@
 """The flat-buffer client: one table, with the caller's own arrays as its two ends."""
 
+import ssl
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -37,6 +38,8 @@ class Client(Participant):
         timeout: float = 30.0,
         check_finite: bool = True,
         transport: str = "auto",
+        token: str | None = None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         options = Options.checked(
             address=address,
@@ -47,6 +50,8 @@ class Client(Participant):
             workers=workers,
             timeout=timeout,
             transport=transport,
+            token=token,
+            tls=tls,
         )
         self._member = Membership(options)
         self._binding = Binding.of(self._member, param, grad, optimizer, check_finite)

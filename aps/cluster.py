@@ -10,8 +10,8 @@ from typing import Self, cast
 
 from aps import limits, options
 from aps.dashboard.launch import launched
-from aps.errors import UsageError
-from aps.processes import Family, start_servers
+from aps.errors import CheckpointError, UsageError
+from aps.processes import SAVING_SECONDS, Family, start_servers
 
 Plugin = str | os.PathLike[str] | ModuleType
 
@@ -28,18 +28,23 @@ class LocalCluster:
         *,
         device: str = "cpu",
         plugins: Plugin | Iterable[Plugin] = (),
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         dashboard: bool = False,
     ) -> None:
         self._servers = limits.whole("servers", servers, 1)
         limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
         self._arguments = [f"--device={device}"]
+        if checkpoint_dir is not None:
+            self._arguments.append(f"--checkpoint-dir={os.fspath(checkpoint_dir)}")
         alone = isinstance(plugins, (str, os.PathLike, ModuleType))
         for plugin in cast(Iterable[Plugin], [plugins] if alone else plugins):
             where = plugin.__file__ if isinstance(plugin, ModuleType) else plugin
             self._arguments.append(f"--plugin={where}")
         self._dashboard = options.flag("dashboard", dashboard)
         self._url: str | None = None
-        self._family, self._watchers = Family(), contextlib.ExitStack()
+        self._saves = checkpoint_dir is not None
+        self._family = Family(SAVING_SECONDS) if self._saves else Family()
+        self._watchers = contextlib.ExitStack()
         self._addresses: list[str] = []
 
     @property
@@ -65,7 +70,7 @@ class LocalCluster:
         try:
             self._addresses = start_servers(self._family, [self._arguments] * self._servers)
             if self._dashboard:
-                self._url = self._watchers.enter_context(launched(self.address))
+                self._url = self._watchers.enter_context(launched({"APS_ADDRESS": self.address}))
                 print(f"aps: the dashboard is at {self._url}", file=sys.stderr)
         except BaseException:
             self.stop()
@@ -73,9 +78,15 @@ class LocalCluster:
         return self.address
 
     def stop(self) -> None:
+        """With a `checkpoint_dir`, the job is saved first."""
+        saving = [
+            s for s in self._family.children if self._saves and self._addresses and s.poll() is None
+        ]
         self._addresses, self._url = [], None
         with self._family:
             self._watchers.close()
+        if any(server.returncode > 0 for server in saving):
+            raise CheckpointError("the servers stopped without a last checkpoint; see their output")
 
     def _repr_html_(self) -> str | None:
         """How a notebook shows it."""

@@ -54,12 +54,12 @@ class Operation:
     """One call's coroutines. Awaiting it waits for them all, and raises the first failure."""
 
     __slots__ = (
-        "_began", "_left", "_meter", "_seen", "_waiters", "error", "on_cancel", "priority",
-        "result",
+        "_began", "_left", "_meter", "_seen", "_waiters", "after", "error", "on_cancel",
+        "priority", "result",
     )  # fmt: skip
 
-    def __init__(self, meter: Meter, priority: int) -> None:
-        self.priority = priority
+    def __init__(self, meter: Meter, priority: int, after: "Job | None") -> None:
+        self.priority, self.after = priority, after
         self.error: Exception | None = None
         self.result: Any = None
         self.on_cancel: list[Callable[[], None]] = []  # called if an awaiter is cancelled
@@ -117,6 +117,7 @@ class CoQueue:
         self._tickets = itertools.count()
         self._failed: list[Operation] = []
         self._waiters: list[asyncio.Future[None]] = []
+        self._divider: Job | None = None  # that every later operation waits for
         self._due = False  # the loop has a run scheduled
 
     def __len__(self) -> int:
@@ -128,7 +129,7 @@ class CoQueue:
         if len(self._jobs) + coroutines > self._capacity:
             fix = "wait() for some before queueing more"
             limits.at_most(len(self._jobs) + coroutines, self._capacity, "queued transfers", fix)
-        return Operation(self.meter, priority)
+        return Operation(self.meter, priority, self._divider)
 
     def put(
         self,
@@ -141,7 +142,7 @@ class CoQueue:
         job = Job(coroutine, operation, operation.priority if priority is None else priority)
         operation._left += 1
         self._jobs.add(job)
-        for earlier in after:
+        for earlier in (*after, operation.after) if operation.after else after:
             if not earlier.done:
                 earlier.followers.append(job)
                 job.blockers += 1
@@ -151,6 +152,23 @@ class CoQueue:
             self._due = True
             self._loop.call_soon(self.run)
         return job
+
+    def put_between(self, work: Callable[[], "asyncio.Future[Any]"]) -> Operation:
+        """Queue `work` behind every operation so far, and ahead of every later one."""
+        earlier, operation = {job.operation for job in self._jobs}, self.begin(1)
+
+        async def between() -> None:
+            try:
+                for each in earlier:  # not their jobs, since one may yet queue more
+                    if not each.done():
+                        await self.until(_wait_in(each._waiters))
+                operation.result = await self.until(work())
+            finally:
+                if self._divider is job:
+                    self._divider = None
+
+        self._divider = job = self.put(between(), operation)
+        return operation
 
     def run(self) -> None:
         """Resume coroutines until none is ready."""

@@ -3,18 +3,31 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
 
 from aps.census import Census
+from aps.checkpoint.manifest import Manifest
+from aps.checkpoint.restorer import begin, consult, restoration
+from aps.checkpoint.saver import Saver
+from aps.control import image
+from aps.control.catalog import Entry
 from aps.control.lead import Lead
-from aps.errors import ApsError, LimitError, MismatchError, ProtocolError
+from aps.control.saves import ABSENT_SECONDS
+from aps.errors import ApsError, CheckpointError, LimitError, MismatchError, ProtocolError
 from aps.gauges import Gauges
 from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
+from aps.protocol.reports import Saving
 from aps.replica import EventLog, Follower
-from aps.store.store import Store
+from aps.replication.feed import Feed
+from aps.replication.ops import Decided, Skip, Standing
+from aps.settings import Settings
+from aps.store.store import Needs, Store
 from aps.store.table import PEER, Table
 
 log = logging.getLogger("aps")
@@ -29,27 +42,72 @@ class Desk:
     def __init__(
         self,
         store: Store,
+        settings: Settings,
+        feed: Feed,
+        standing: Standing,
         send: Callable[[int, int, m.Message], None],
         on_event: Callable[[m.Event], None],
-        *,
-        evict_after: float,
-        exit_when_done: bool,
     ) -> None:
-        self.instance = secrets.randbits(63)
+        self.instance, self.epoch = standing.instance, standing.epoch
         self.job: tuple[m.Server, ...] = ()
+        self.founding = m.Founding()
         self.lead: Lead | None = None
         self.events: EventLog | None = None
         self.gauges, self._census = Gauges(store), Census()
+        self._saver = Saver(store, settings.folder, self._tell_lead_soon)
         self._follower: Follower | None = None
-        self._store, self._send, self._on_event = store, send, on_event
-        self._evict_after, self._exit_when_done = evict_after, exit_when_done
+        self._store, self._settings, self._feed = store, settings, feed
+        self._send, self._on_event = send, on_event
         self._applied = 0
         self._failures: dict[int, ApsError] = {}  # by event, for the client that caused it
         self._reaching: dict[tuple[int, int], int] = {}  # (session, request) waits for an event
         self._silence: dict[int, float] = {}  # by session
+        self._wishes: list[m.Wish] = []
         self._compiler = ThreadPoolExecutor(1, "aps-compile")
-        self._compiling: set[asyncio.Task[None]] = set()
-        store.on_cut = self._tell_lead_soon
+        self._binding = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = self._done = False
+
+    @property
+    def owes_farewell(self) -> bool:
+        """Has some shard yet to hear that the job is saved, or done?"""
+        return bool(
+            self.events and not self.events.delivered and (self._done or self._settings.folder)
+        )
+
+    def standing(self) -> Standing:
+        kept = list(self.events.kept) if self.events else []
+        lead, saving = image.image_of(self.lead) if self.lead else None, self._saver.status
+        return Standing(
+            self.instance, self.epoch, self.job, self.founding, self._applied, kept, lead, saving
+        )
+
+    def resume(self, standing: Standing) -> None:
+        """Go on from where a primary stopped, if it was in a job."""
+        if standing.job:
+            self._take_place(standing)
+            if self.lead:
+                self._census.note("failover", "Shard 0 failed over to its backup")
+                self.lead.take_over()
+                self._settle()
+
+    async def save(self, *, final: bool) -> None:
+        """Have the job saved before this server exits, if it keeps checkpoints."""
+        saver, wish = self._saver, m.Wish(secrets.randbits(63), final)
+        if not self._settings.folder or not self.job:
+            return
+        saver.outcomes[wish.id] = None
+        self._wishes.append(wish)
+        self._tell_lead_soon()
+        try:
+            while not (self._closed or saver.sealed or saver.outcomes[wish.id]):
+                if self._follower and self._follower.silence > ABSENT_SECONDS:
+                    raise CheckpointError("no checkpoint was saved, since the lead doesn't answer")
+                await asyncio.sleep(0.01)
+        finally:
+            self._wishes.remove(wish)
+        if (outcome := saver.outcomes.pop(wish.id)) and outcome.error:
+            raise CheckpointError(outcome.error)
 
     def request(self, session: int, number: int, body: m.Message) -> None:
         try:
@@ -80,29 +138,34 @@ class Desk:
             self._hear(self._report())
             self._census.tick(self.lead)
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        self._closed = True
         if self._follower:
-            await self._follower.close()
-        for task in self._compiling:
+            self._follower.close()
+        for task in self._tasks:
             task.cancel()
+        self._saver.close()
         self._compiler.shutdown(cancel_futures=True)
 
     def _request(self, session: int, number: int, body: m.Message) -> None:
         match body:
             case m.Bind():
-                self._bind(body)
-                self._send(session, number, m.Done())
+                self._later(session, number, self._bind(body))
+            case m.Browse() | m.Manifest() | m.Vouch():
+                self._later(session, number, consult(self._store, self._settings.folder, body))
             case m.Survey():
-                shard = self.gauges.read(sample=body.sample)
-                lead = self._census.read(self.lead, body) if self.lead else None
-                self._send(session, number, m.Report(self.instance, self.job, shard, lead))
+                self._send(session, number, self._survey(body))
+            case m.Save() if not self._settings.folder:
+                raise CheckpointError("it keeps no checkpoints; start it with --checkpoint-dir")
             case _ if not self.job:
                 raise ProtocolError("no worker has used this server yet")
             case m.Prepare():
-                self._prepare(session, number, body.table)
+                self._later(session, number, self._compile(self._store.check(body.table)))
             case m.Configure(trial=True) | m.Default(trial=True) | m.Equip(trial=True):
-                self._prepare(session, number, body)
+                self._later(session, number, self._compile(self._store.check(body)))
             case m.Places():
+                if self._feed.stream:
+                    self._feed.send(Skip(session, body.rounds))
                 self._send(session, number, m.Places(self._store.skip_rounds(session, body.rounds)))
             case m.Watch() if session in self._store.sessions:
                 self._watch(session, number, body.version, self._store.table(body.table))
@@ -118,37 +181,73 @@ class Desk:
             case _:
                 raise MismatchError(f"this is not the job's lead; list {self.job[0].address} first")
 
-    def _bind(self, bind: m.Bind) -> None:
-        instances = [server.instance for server in bind.job]
-        require_same(self.job, bind.job)
-        if instances.count(self.instance) != 1:
-            raise ProtocolError("this server is not in that job")
-        if not self.job:
-            self.job = bind.job
-            self._store.index, self._store.servers = instances.index(self.instance), len(instances)
-            if self._store.index:
-                self._follower = Follower(instances[0], self._report, self._follow)
-            else:
-                self.lead = Lead(len(instances), exit_when_done=self._exit_when_done)
-                self.lead.on_news = self._census.on_news
-                self.events = EventLog(instances[1:], self._hear)
-        if self._follower:
-            self._follower.learn(bind.lead, bind.job[0].address)
-
-    def _prepare(self, session: int, number: int, change: m.Table | m.Change) -> None:
-        needs = self._store.check(change)
-
-        async def compile_and_answer() -> None:
+    def _later(self, session: int, number: int, work: Coroutine[Any, Any, m.Message]) -> None:
+        async def answer() -> None:
             try:
-                await asyncio.wrap_future(self._compiler.submit(needs.compile, self._store.backend))
+                self._send(session, number, await work)
             except Exception as error:  # a plugin's code can fail in any way
                 self._refuse(session, number, error)
-            else:
-                self._send(session, number, m.Done())
 
-        task = asyncio.create_task(compile_and_answer())
-        self._compiling.add(task)
-        task.add_done_callback(self._compiling.discard)
+        self._tasks.add(task := asyncio.create_task(answer()))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: work.close())
+
+    async def _compile(self, needs: Needs) -> m.Done:
+        await asyncio.wrap_future(self._compiler.submit(needs.compile, self._store.backend))
+        return m.Done()
+
+    async def _bind(self, bind: m.Bind) -> m.Founding:
+        async with self._binding:
+            instances = [server.instance for server in bind.job]
+            require_same(self.job, bind.job)
+            if instances.count(self.instance) != 1:
+                raise ProtocolError("this server is not in that job")
+            if not self.job:
+                index = instances.index(self.instance)
+                self._found(bind, await begin(self._store, self._settings.folder, bind, index))
+            if self._follower:
+                self._follower.learn(bind.lead, bind.job[0].address)
+        return self.founding
+
+    def _found(self, bind: m.Bind, restored: Manifest | None) -> None:
+        founding, tables = bind.founding, [t.declaration for t in self._store.tables.values()]
+        lead = image.restored(tables, restored.plans if restored else (), founding.highest)
+        saving = Saving(restored.number, restored.time) if restored else None
+        self._take_place(
+            Standing(self.instance, self.epoch, bind.job, founding, 0, [], lead, saving)
+        )
+        self._feed.restart()
+        if restored and self.lead:
+            log.warning("%s", text := restoration(founding, restored))
+            self._census.note("restore", text[0].upper() + text[1:])
+
+    def _take_place(self, standing: Standing) -> None:
+        store, settings = self._store, self._settings
+        self.job, self.founding, self._applied = standing.job, standing.founding, standing.applied
+        self._saver.status = standing.saving or Saving()
+        self._silence = dict.fromkeys(store.sessions, 0.0)
+        store.cut.on_news = self._tell_lead_soon
+        lead, *others = (server.instance for server in self.job)
+        if store.index:
+            self._follower = Follower(lead, settings, self._report, self._follow)
+            return
+        self.lead = Lead(len(self.job), exit_when_done=settings.exit_when_done)
+        self.lead.saves.every = settings.checkpoint_every if settings.folder else 0
+        tables = store.tables.values()
+        entries = (Entry(t.id, t.declaration, t.initialiser, t.home, self._applied) for t in tables)
+        image.impose(self.lead, standing.lead or image.Image(), entries)
+        self._census.adopt(self.lead)
+        self.events = EventLog(others, self._hear)
+        self.events.kept.extend(standing.kept if others else ())
+
+    def _survey(self, survey: m.Survey) -> m.Report:
+        feed, shard = self._feed, self.gauges.read(sample=survey.sample)
+        lead = self._census.read(self.lead, survey) if self.lead else None
+        saving = self._saver.status if self._settings.folder else None
+        backup = (1.0 if feed.whole else feed.progress) if feed.stream and not feed.lost else None
+        return m.Report(
+            self.instance, self.job, shard, lead, self.founding.identity, self.epoch, saving, backup
+        )
 
     def _watch(self, session: int, number: int, version: int, table: Table) -> None:
         last = len(table.shard.blocks) - 1  # the last block is the last to change
@@ -167,16 +266,19 @@ class Desk:
         self._send(session, number, m.Refusal.of(error))
 
     def _report(self) -> m.Following:
-        suspects = [s for s, quiet in self._silence.items() if quiet > self._evict_after]
-        news = self._store.hold_ups(), self._store.cut_report()
-        return m.Following(self.instance, self._applied, suspects, *news)
+        suspects = [s for s, quiet in self._silence.items() if quiet > self._settings.evict_after]
+        save, wish = self._saver.report, next(iter(self._wishes), None)
+        news = self._store.hold_ups(), self._store.cut.report(), save and replace(save), wish
+        return m.Following(self.instance, self._applied, suspects, *news, self.epoch)
 
     def _tell_lead_soon(self) -> None:
         tell = self._follower.report if self._follower else lambda: self._hear(self._report())
         asyncio.get_running_loop().call_soon(tell)
 
     def _hear(self, report: m.Following) -> None:
-        assert self.lead
+        if not self.lead or self._closed:
+            return
+        self._census.hear_shard(self.job, report)
         for session in report.suspects:
             if member := self.lead.members.get(session):
                 server = next(server for server in self.job if server.instance == report.instance)
@@ -188,6 +290,7 @@ class Desk:
 
     def _follow(self, number: int, event: m.Event) -> None:
         if number == self._applied + 1:
+            self._replicate([event])
             self._apply(event)
             self._settle()
 
@@ -195,6 +298,8 @@ class Desk:
         """Carry out what the lead has decided, and answer whoever was waiting for it."""
         if self.lead and self.events:
             events, answers = self.lead.take()
+            if events or answers:
+                self._replicate(events)
             for event in events:
                 self.events.append(self._applied + 1, event)
                 self._census.on_event(event)
@@ -206,6 +311,12 @@ class Desk:
                 del self._reaching[session, number]
                 failure = self._failures.get(event_number)
                 self._send(session, number, m.Refusal.of(failure) if failure else m.Done())
+
+    def _replicate(self, events: list[m.Event]) -> None:
+        if self._feed.stream:
+            kept = self.events.kept if self.events else None
+            delivered, lead = kept[0][0] - 1 if kept else self._applied, self.lead
+            self._feed.send(Decided(events, image.image_of(lead) if lead else None, delivered))
 
     def _apply(self, event: m.Event) -> None:
         self._applied += 1
@@ -222,4 +333,8 @@ class Desk:
         elif isinstance(event, m.Ended):
             del self._silence[event.session]
             self.gauges.blocked.pop(event.session, None)
+        elif isinstance(event, m.Saved) and event.error and self.lead:
+            log.warning("%s", event.error)
+        self._done |= isinstance(event, m.Stopped)
+        self._saver.apply(event, self.founding)
         self._on_event(event)

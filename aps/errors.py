@@ -5,6 +5,8 @@ ApsError
 ├── MismatchError     a shape, dtype, rule or server list differs from the job's (a ValueError)
 ├── NonFiniteError    NaN or infinity in something to be written
 ├── LimitError        past one of the limits in docs/limits.md
+├── AuthError         a wrong or missing token, or TLS that doesn't match
+├── CheckpointError   a checkpoint can't be saved or restored
 └── UnavailableError  a server or device can't be reached (a ConnectionError)
     ├── EvictedError  the job ended this client's session
     ├── StoppedError  the job's servers were stopped
@@ -30,6 +32,14 @@ class NonFiniteError(ApsError):
 
 class LimitError(ApsError):
     """A size or count is past one of the stated limits."""
+
+
+class AuthError(ApsError):
+    """A token is wrong or missing, or the two ends disagree about TLS."""
+
+
+class CheckpointError(ApsError):
+    """A checkpoint can't be saved or restored."""
 
 
 class UnavailableError(ApsError, ConnectionError):

@@ -9,6 +9,7 @@ from aps.errors import LimitError, UsageError
 BLOCK_BYTES = 512 * 1024
 WINDOW = 16  # blocks in flight per table and connection: 8 MiB
 GREETING_BYTES = 4 * 1024  # a message from someone who has not yet said hello
+GREETING_SECONDS = 5.0
 MESSAGE_BYTES = 32 * 1024 * 1024
 NAME_LENGTH = 1024
 DIMENSIONS = 64
@@ -22,6 +23,7 @@ QUEUED = 262_144  # coroutines per client
 BATCHES = 2**40  # and epochs, in a plan
 WEIGHTS = 1e-15, 1e15  # of an average, so that float32 holds their products
 METRICS = 256  # names per client
+CHECKPOINT_SECONDS = 600.0  # between two, by default
 
 # What a survey holds, so that watching costs a large job no more than a small one
 TABLES_SHOWN = 256  # the largest

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from aps.address import Address
+from aps.access import Access
+from aps.address import Place
 from aps.coq import CoQueue, Signal
 from aps.errors import ApsError, ProtocolError
 from aps.protocol.frames import ACK, DATA, OPEN, PING, Header, pack
@@ -25,17 +26,22 @@ class Route(Protocol):
 class Link(Lasting):
     def __init__(
         self,
-        address: Address,
+        place: Place,
+        access: Access,
         session: int,
         timeout: float,
         queue: CoQueue,
         on_failure: Callable[[ApsError], None],
     ) -> None:
-        super().__init__(address, Hello("data", session), timeout, on_failure)
+        super().__init__(place, access, Hello("data", session), timeout, on_failure)
         self.writable = Signal(queue)  # there is a stream, with room in it
         self.arriving: Route | None = None  # whose block is part of the way in
         self._queue = queue
         self._routes: dict[int, Route] = {}
+
+    @property
+    def tables(self) -> list[int]:
+        return list(self._routes)
 
     def add(self, table: int, route: Route) -> None:
         self._routes[table] = route

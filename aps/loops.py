@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import uvloop
@@ -47,12 +47,12 @@ async def ticks(period: float) -> AsyncIterator[float]:
 
 
 @contextlib.asynccontextmanager
-async def patience(seconds: float) -> AsyncIterator[None]:
-    """`asyncio.timeout`, in the time of `ticks`."""
+async def patience(seconds: float, futile: Callable[[], bool] = bool) -> AsyncIterator[None]:
+    """`asyncio.timeout`, in the time of `ticks`. It expires early if waiting becomes `futile`."""
 
     async def expire(left: float) -> None:
         async for passed in ticks(0.05):
-            if (left := left - passed) <= 0:
+            if (left := left - passed) <= 0 or futile():
                 return timeout.reschedule(0)
         return None
 
@@ -62,3 +62,13 @@ async def patience(seconds: float) -> AsyncIterator[None]:
             yield
         finally:
             clock.cancel()
+
+
+async def everyone(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Run it all at once. The first failure cancels the rest, and is raised as it is."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

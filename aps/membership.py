@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from aps import limits
-from aps.coq import CoQueue
+from aps.coq import CoQueue, Operation
+from aps.discovery.directory import Directory
+from aps.errands import stop_job
 from aps.errors import ApsError, EvictedError, UnavailableError, UsageError
-from aps.monitor import stop_servers
 from aps.options import Options
 from aps.session import Session
 
@@ -19,6 +20,7 @@ log = logging.getLogger("aps")
 class Membership:
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._directory = Directory(options.where)
         self._session: Session | None = None
         self._process: int | None = None  # whose it is, from `start` to `stop`
 
@@ -41,7 +43,9 @@ class Membership:
         session = self.session
         if session.over:
             self.running()
-            session = self._session = Session(self.options, session.queue, session)
+            session = self._session = Session(
+                self.options, self._directory.places, session.queue, session
+            )
             session.background(session.open())
         return session
 
@@ -58,13 +62,18 @@ class Membership:
         self.require_idle()
         queue, self._session = CoQueue(lambda: self.session.flush()), None
         while not self._process:
-            session = self._session = Session(self.options, queue, self._session)
+            self._directory = directory = Directory(self.options.where)
             try:
+                await directory.open(self.options.timeout)
+                session = self._session = Session(
+                    self.options, directory.places, queue, self._session
+                )
                 await session.open()
                 await begin(session)
                 self._process = os.getpid()
             except BaseException as error:
-                session.monitor.failure = error if isinstance(error, Exception) else None
+                if self._session and isinstance(error, Exception):
+                    self._session.monitor.failure = error
                 self.abandon(error if isinstance(error, ApsError) else None)
                 if not isinstance(error, EvictedError):
                     raise
@@ -102,6 +111,7 @@ class Membership:
         self._process = None
         if self._session:
             self._session.end(cause or UnavailableError("the client has stopped"))
+        self._directory.close()
 
     async def wait(self) -> None:
         await self.running().queue.wait()
@@ -110,6 +120,11 @@ class Membership:
         self.require_worker("join a barrier")
         await self.wait()
         await self.live().barrier()
+
+    def checkpoint(self) -> Operation:
+        self.running()
+        session = self.live()
+        return session.queue.put_between(lambda: session.spawn(session.save()))
 
     def report(self, numbers: Mapping[str, Any]) -> None:
         metrics = self.running().monitor.metrics
@@ -128,8 +143,7 @@ class Membership:
         timeout = self.options.timeout
         try:
             # A server that has been waited for already gets no second timeout.
-            await stop_servers(
-                self.options.servers, min(timeout, 1) if self.session.over else timeout
-            )
+            timeout = min(timeout, 1) if self.session.over else timeout
+            await stop_job(self.options.where, self.options.access, timeout)
         except UnavailableError as error:
             log.warning("not every server was stopped: %s", error)

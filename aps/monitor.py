@@ -2,25 +2,25 @@
 
 import asyncio
 import logging
-import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from aps import limits
-from aps.address import Address
-from aps.errors import ApsError, ProtocolError, StoppedError, UnavailableError, UsageError
+from aps.address import Etcd, Place
+from aps.errors import ApsError, StoppedError, UnavailableError
+from aps.founding import found
+from aps.loops import everyone
 from aps.meter import Meter
 from aps.options import Options
 from aps.protocol import messages as m
-from aps.protocol.job import evicted, require_same
+from aps.protocol.job import evicted
 from aps.transport.channel import Channel
 
 log = logging.getLogger("aps")
 
 FIRST_NOTICE, LATER_NOTICES = 3.0, 30.0  # seconds of waiting before it is logged
 
-T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
 Met = TypeVar("Met", m.Done, m.Told)
 
@@ -32,31 +32,42 @@ class Monitor:
         self,
         options: Options,
         session: int,
-        job: tuple[m.Server, ...],
+        places: Sequence[Place],
+        previous: "Monitor | None",
         meter: Meter,
         on_failure: Callable[[ApsError], None],
     ) -> None:
-        self.job = job  # once known, no other servers will do
+        self.job: tuple[m.Server, ...] = previous.job if previous else ()
+        self.founding: m.Founding = previous.founding if previous else m.Founding()
         self.joined: m.Joined | None = None
         self.workers = options.workers
         self.gathered = False  # at some time, no expected worker was missing
-        self.metrics: dict[str, float] = {}
+        self.metrics: dict[str, float] = previous.metrics if previous else {}
         self.error: ApsError | None = None
         self.failure: BaseException | None = None  # that the worker is leaving for
         self._meter = meter
         self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
-        lead, *others = options.servers
+        self._discovered = isinstance(options.where, Etcd)
+        (lead, *others), access = places, options.access
         self._channels = [
-            Channel(lead, session, options.timeout, self._fail, self._hear_lead, self._heartbeat),
-            *(Channel(other, session, options.timeout, self._fail) for other in others),
+            Channel(
+                lead, access, session, options.timeout, self._fail, self._hear_lead, self._heartbeat
+            ),
+            *(Channel(other, access, session, options.timeout, self._fail) for other in others),
         ]
         self._waiting: str | None = None
         self._notice_due = 0.0
 
     async def join(self, request: m.Join) -> None:
-        known = {server.address: server.instance for server in self.job}
-        await everyone(channel.open(known.get(str(channel.address))) for channel in self._channels)
-        await self._bind()
+        await everyone(channel.open() for channel in self._channels)
+        known, identity = self.job, self.founding.identity
+        self.job, founding = await found(
+            self._channels, known, identity, discovered=self._discovered
+        )
+        if founding != self.founding and (founding.loss or (identity and founding.restored)):
+            loss = founding.loss or "the writes after it are lost"
+            log.warning("the job was restored from checkpoint %d: %s", founding.restored, loss)
+        self.founding = founding
         self.joined = joined = await self.ask(request, m.Joined)
         self.workers = joined.workers
         self.gathered |= joined.gathered
@@ -74,10 +85,7 @@ class Monitor:
 
     async def ask(self, request: m.Message, expected: type[M]) -> M:
         """Ask the lead."""
-        answer = await self._channels[0].ask(request)
-        if not isinstance(answer, expected):
-            raise ProtocolError(f"the lead answered {request} with {answer}")
-        return answer
+        return await self._channels[0].expect(request, expected)
 
     async def places(self) -> list[dict[int, int]]:
         """How many rounds this worker has passed, by server and table."""
@@ -104,23 +112,6 @@ class Monitor:
         self.error = self.error or error
         for channel in self._channels:
             channel.close(error)
-
-    async def _bind(self) -> None:
-        """Check that these servers are one job, or make them one if they are all new."""
-        job = tuple(m.Server(c.welcome.instance, str(c.address)) for c in self._channels)
-        named: dict[int, m.Server] = {}
-        for server in job:
-            if (twin := named.setdefault(server.instance, server)) is not server:
-                raise UsageError(
-                    f"{twin.address} and {server.address} are one server; list it once"
-                )
-        for channel in self._channels:
-            require_same(channel.welcome.job, job)
-        bind = m.Bind(job, self._channels[0].welcome.address)
-        # Clients that disagree meet at this one server, and the loser has then bound no other.
-        await min(self._channels, key=lambda channel: channel.welcome.instance).ask(bind)
-        await self.ask_all(bind)
-        self.job = job
 
     async def _fall_in(self, *, mid_step: bool) -> None:
         """Each shard has put this worker in its own first open round. Make those agree."""
@@ -182,31 +173,3 @@ def latest_rounds(places: list[dict[int, int]], *, mid_step: bool) -> dict[int, 
         rounds[table] = max(rounds.get(table, 0), passed)
     step = max(rounds.values(), default=0)
     return {t: step if mid_step and passed == step - 1 else passed for t, passed in rounds.items()}
-
-
-async def everyone(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Run it all at once. The first failure cancels the rest, and is raised as it is."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def ask_once(server: Address, request: m.Message, timeout: float) -> m.Message:
-    """Ask one server one thing, from outside any session."""
-    channel = Channel(server, secrets.randbits(63), timeout)
-    try:
-        await channel.open()
-        return await channel.ask(request)
-    finally:
-        channel.close(ApsError())
-
-
-async def stop_servers(servers: Iterable[Address], timeout: float) -> None:
-    """Stop every server that answers. Then raise, if any didn't."""
-    asked = (ask_once(server, m.Stop(), timeout) for server in servers)
-    for outcome in await asyncio.gather(*asked, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome

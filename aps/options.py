@@ -2,11 +2,13 @@
 
 import os
 import socket
+import ssl
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from aps import limits
-from aps.address import Address, parse
+from aps.access import Access
+from aps.address import Where, parse
 from aps.consistency import Consistency
 from aps.errors import UsageError
 from aps.protocol.messages import Patterns
@@ -24,7 +26,8 @@ Optimizer = Rule | Mapping[str, Rule]
 class Options:
     """What a session needs to know."""
 
-    servers: tuple[Address, ...]
+    where: Where
+    access: Access
     group: str
     consistency: Consistency | None
     name: str
@@ -46,6 +49,8 @@ class Options:
         workers: int | None = None,
         timeout: float = 30.0,
         transport: str = "auto",
+        token: str | None = None,
+        tls: ssl.SSLContext | None = None,
     ) -> "Options":
         if address is None and not (address := os.environ.get("APS_ADDRESS")):
             raise UsageError(
@@ -61,7 +66,8 @@ class Options:
         if name is None:
             name = f"{socket.gethostname()}/{f'pid{os.getpid()}' if rank is None else rank}"
         return cls(
-            servers=parse(address),
+            where=(where := parse(address)),
+            access=Access.of(where, token, tls),
             group=limits.name("table", table),
             consistency=_mode(consistency),
             name=limits.name("name", name),

@@ -13,6 +13,7 @@ from aps.store.table import Table
 from aps.transport.tcp import Stream
 
 FETCHES = 4  # blocks that a device may be copying out for one connection
+HELD_BYTES = 8 * 2**20  # that may wait for a backup
 BYTES_PER_TURN = 4 * 2**20
 
 
@@ -64,6 +65,8 @@ class Outflow:
         self._pumping, budget = True, BYTES_PER_TURN
         while self._ready and not self._stream.blocked and self._fetching < FETCHES:
             pull = self._ready[0][2]
+            if self._stream.held > HELD_BYTES:
+                break
             if budget <= 0:
                 self._later()
                 break

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn, Self
 
+from aps.coq import Operation
 from aps.errors import UsageError
 from aps.membership import Membership
 
@@ -42,6 +43,10 @@ class Participant(ABC):
     async def barrier(self) -> None:
         """Finish queued work, and wait until the table's other workers have done the same."""
         await self._member.barrier()
+
+    def checkpoint(self) -> Operation:
+        """Queue a checkpoint of the whole job. Awaiting it gives its number, once it is synced."""
+        return self._member.checkpoint()
 
     def report(self, **numbers: Any) -> None:
         """Note metrics, such as `loss=`. The latest go with each heartbeat, so it never blocks."""

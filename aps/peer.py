@@ -10,6 +10,8 @@ from aps.limits import WINDOW
 from aps.outflow import Outflow, Pull
 from aps.protocol.frames import ACK, ASSIGN, EXCHANGE, GRAD, OPEN, PING, PULL, SKIP, Header, pack
 from aps.protocol.messages import Message, Terms
+from aps.replication.feed import Feed
+from aps.replication.ops import Agree
 from aps.stats import bucket
 from aps.store.cursor import Cursor
 from aps.store.store import Store
@@ -25,12 +27,13 @@ class Peer(Handler):
         stream: Stream,
         session: int,
         store: Store,
+        feed: Feed,
         gauges: Gauges,
         on_lost: Callable[[Exception], None],
     ) -> None:
         self.stream = stream
         self._session, self._store, self._backend = session, store, store.backend
-        self._gauges, self._on_lost = gauges, on_lost
+        self._feed, self._gauges, self._on_lost = feed, gauges, on_lost
         self._opened: dict[int, tuple[Table, Cursor]] = {}
         self._outflow = Outflow(stream, gauges, self._watch, self._later)
         self._held: dict[Table, int] = {}  # the kind of the write
@@ -66,7 +69,8 @@ class Peer(Handler):
     def on_message(self, number: int, body: Message) -> None:
         if not isinstance(body, Terms):
             return super().on_message(number, body)
-        return self._store.agree(*self._open(body.table), body)
+        self._store.agree(*self._open(body.table), body)
+        return self._feed.send(Agree(self._session, body)) if self._feed.stream else None
 
     def on_turn(self) -> None:
         self._outflow.pump()
@@ -96,7 +100,10 @@ class Peer(Handler):
     ) -> None:
         slot, self._slot = self._slot, None
         in_turn = block == cursor.block and sequence == cursor.sequence
-        if in_turn and not self._backend.busy and table.admits(cursor, kind, block):
+        feed = self._feed
+        if in_turn and not (self._backend.busy or feed.busy) and table.admits(cursor, kind, block):
+            if feed.stream:
+                feed.write(self._session, table, kind, block, slot, seen)
             table.write(cursor, kind, slot, seen)
             self._outflow.stir(table)
             if not cursor.block % ACK_EVERY:
@@ -132,7 +139,8 @@ class Peer(Handler):
             cursor = self._opened[table.id][1]
             # Waiting until a whole window will be taken spares the client from sending it twice.
             last = min(cursor.block + WINDOW, len(table.shard.blocks)) - 1
-            if self._backend.busy or not table.admits(cursor, self._held[table], last):
+            busy = self._backend.busy or self._feed.busy
+            if busy or not table.admits(cursor, self._held[table], last):
                 self._watch(table)
             else:
                 del self._held[table]

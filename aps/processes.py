@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aps import limits
@@ -18,6 +18,7 @@ from aps.errors import UnavailableError
 READY = "serving on "
 START_SECONDS = 120.0
 GRACE_SECONDS = 5.0
+SAVING_SECONDS = 3600.0  # the grace of servers that keep checkpoints, which give up by themselves
 
 
 class Family:
@@ -26,7 +27,8 @@ class Family:
     That keeps Ctrl-C from the children too: the parent decides who goes, and in what order.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, grace: float = GRACE_SECONDS) -> None:
+        self._grace = grace
         self.children: list[subprocess.Popen[bytes]] = []
 
     def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
@@ -41,7 +43,7 @@ class Family:
     def end(self, ask: signal.Signals = signal.SIGTERM) -> None:
         """Ask them all to go, and kill those that haven't after a grace."""
         children, self.children = self.children, []
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + self._grace
         try:
             for child in children:
                 _signal(child, ask)
@@ -72,12 +74,18 @@ def python(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", module, *arguments]
 
 
-def start_servers(family: Family, arguments: Sequence[Sequence[str]]) -> list[str]:
+def start_servers(
+    family: Family, arguments: Sequence[Sequence[str]], env: Mapping[str, str] | None = None
+) -> list[str]:
     """Run `aps serve` once for each list of arguments. Return their addresses once they serve."""
     serve = python("aps", "serve", "--parent", str(os.getpid()))
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
     # Plugins are then found wherever this program would find them.
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    env = {
+        **os.environ,
+        **(env or {}),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
     started = [family.spawn([*serve, *each], env=env, **pipes) for each in arguments]
     return [_await_address(server) for server in started]
 
@@ -105,8 +113,8 @@ class Failure(NamedTuple):
         return cls(f"{who} exited with status {status}", status) if status else None
 
 
-def first_failure(role: str, family: Family) -> Failure | None:
-    failures = (Failure.of(f"{role} {i}", child) for i, child in enumerate(family.children))
+def first_failure(role: str, children: "Sequence[subprocess.Popen[bytes]]") -> Failure | None:
+    failures = (Failure.of(f"{role} {i}", child) for i, child in enumerate(children))
     return next(filter(None, failures), None)
 
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
-import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import ray
 
 from aps import limits, options, plugins
+from aps.access import Access
+from aps.address import is_loopback
 from aps.errors import ApsError, UnavailableError, UsageError
 from aps.loops import LoopThread
 from aps.processes import allow_many_connections
@@ -30,6 +31,8 @@ class Cluster:
         *,
         device: str = "cpu",
         plugins: str | Iterable[str] = (),
+        checkpoint_dir: str | Path | None = None,
+        token: str | None = None,
         insecure: bool = False,
         timeout: float = 120.0,
         actor_options: Mapping[str, Any] | None = None,
@@ -40,7 +43,9 @@ class Cluster:
             raise UsageError(f'device must be "cpu" or "cuda", since Ray picks the GPU: {device!r}')
         self._device = "cuda:0" if device == "cuda" else device
         self._plugins = [plugins] if isinstance(plugins, str) else list(map(str, plugins))
-        self._insecure = options.flag("insecure", insecure)
+        self._token = Access.of(None, token).token
+        self._public = options.flag("insecure", insecure) or bool(self._token)
+        self._folder = None if checkpoint_dir is None else Path(checkpoint_dir).absolute()
         self._timeout = limits.number("timeout", timeout, 0)
         needs = {"num_cpus": 1, "num_gpus": int(device == "cuda"), "scheduling_strategy": "SPREAD"}
         self._options: dict[str, Any] = {**needs, **(actor_options or {})}
@@ -77,6 +82,8 @@ class Cluster:
         try:
             if running:  # in good order first, so that clients hear that the job is over
                 closing = [actor.close.remote() for actor in actors]
+                if self._folder:
+                    ray.get(closing)  # raises if the last checkpoint fails
                 ray.wait(closing, num_returns=len(closing), timeout=self._timeout)
         finally:
             for actor in actors:
@@ -91,14 +98,14 @@ class Cluster:
 
     def _require_reachable(self) -> None:
         hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-        if len(hosts) > 1 and not self._insecure and not all(map(_is_loopback, hosts)):
+        if len(hosts) > 1 and not self._public and not all(map(is_loopback, hosts)):
             raise UsageError(
                 "these nodes must reach the servers over the network, where anyone could read and "
-                "change the model; pass insecure=True if you trust it"
+                "change the model; pass token=, or insecure=True if you trust it"
             )
 
     def _serve(self) -> list[str]:
-        settings = self._device, self._plugins, self._insecure
+        settings = self._device, self._plugins, self._public, self._token, self._folder
         starting = [actor.serve.remote(*settings) for actor in self._actors]
         try:
             addresses: list[str] = ray.get(starting, timeout=self._timeout)
@@ -117,16 +124,30 @@ class Cluster:
 class _Shard:
     """The actor. Its server has a thread of its own, with uvloop."""
 
-    def serve(self, device: str, modules: Sequence[str], insecure: bool) -> str:
+    def serve(
+        self,
+        device: str,
+        modules: Sequence[str],
+        public: bool,
+        token: str | None,
+        folder: Path | None,
+    ) -> str:
         from aps.server import Server
 
         allow_many_connections()
-        host = ray.util.get_node_ip_address() if insecure else "127.0.0.1"
+        host = ray.util.get_node_ip_address() if public else "127.0.0.1"
         rules = [rule for name in modules for rule in plugins.load(name)]
         listening = concurrent.futures.Future[str]()
 
         async def run() -> None:
-            async with Server(host, device=device, rules=rules, insecure=insecure) as server:
+            async with Server(
+                host,
+                device=device,
+                rules=rules,
+                insecure=public,
+                access=Access(token),
+                checkpoint_dir=folder,
+            ) as server:
                 self._stop = partial(asyncio.get_running_loop().call_soon_threadsafe, server.stop)
                 listening.set_result(str(server.address))
                 await server.wait()
@@ -139,9 +160,3 @@ class _Shard:
     def close(self) -> None:
         self._stop()
         self._running.result()
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -5,10 +5,11 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from aps.address import parse_one
-from aps.errors import ApsError, ProtocolError
+from aps.address import Place, parse_one
+from aps.errors import ApsError, ProtocolError, UnavailableError
 from aps.loops import ticks
 from aps.protocol import messages as m
+from aps.settings import Settings
 from aps.transport.dial import dial
 from aps.transport.tcp import Handler, Stream
 
@@ -24,16 +25,16 @@ class EventLog:
     def __init__(self, followers: list[int], on_report: Callable[[m.Following], None]) -> None:
         self._applied = dict.fromkeys(followers, 0)  # by instance
         self._streams: dict[int, Stream] = {}
-        self._kept: deque[tuple[int, m.Event]] = deque()
+        self.kept: deque[tuple[int, m.Event]] = deque()
         self._on_report = on_report
 
     @property
     def delivered(self) -> bool:
-        return not self._kept
+        return not self.kept
 
     def append(self, number: int, event: m.Event) -> None:
         if self._applied:
-            self._kept.append((number, event))
+            self.kept.append((number, event))
         for stream in self._streams.values():
             stream.send(event, number)
 
@@ -41,11 +42,11 @@ class EventLog:
         if report.instance not in self._applied:
             raise ProtocolError("that server is no shard of this job")
         self._applied[report.instance] = report.event
-        while self._kept and self._kept[0][0] <= min(self._applied.values()):
-            self._kept.popleft()
+        while self.kept and self.kept[0][0] <= min(self._applied.values()):
+            self.kept.popleft()
         if self._streams.get(report.instance) is not stream:
             self._streams[report.instance] = stream
-            for number, event in self._kept:
+            for number, event in self.kept:
                 stream.send(event, number)
         stream.send(m.Standing())
         self._on_report(report)
@@ -57,11 +58,15 @@ class Follower(Handler):
     def __init__(
         self,
         lead: int,
+        settings: Settings,
         report: Callable[[], m.Following],
         apply: Callable[[int, m.Event], None],
     ) -> None:
         self._lead, self._report, self._apply = lead, report, apply
+        self.silence = 0.0  # since the lead was last heard
+        self._settings = settings
         self._addresses: deque[str] = deque()
+        self._epoch = 0  # of the lead that it has dialled
         self._stream: Stream | None = None
         self._lost = asyncio.Event()
         self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._beat())]
@@ -74,13 +79,12 @@ class Follower(Handler):
         if self._stream:
             self._stream.send(self._report())
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self.report()
         if self._stream:
             self._stream.close()
         for task in self._tasks:
             task.cancel()
-        await asyncio.wait(self._tasks)
 
     def on_message(self, number: int, body: m.Message) -> None:
         if isinstance(body, m.Event):
@@ -90,13 +94,20 @@ class Follower(Handler):
         self._stream = None
         self._lost.set()
 
+    def _place(self) -> Place | None:
+        return (
+            self._settings.lead() if self._settings.lead else Place(parse_one(self._addresses[0]))
+        )
+
     async def _follow(self) -> None:
         complained = False
         while True:
-            address = self._addresses[0]
             try:
-                self._stream, _ = await dial(
-                    parse_one(address), m.Hello("replica"), self, PATIENCE / 2, self._lead
+                if not (place := self._place()):
+                    raise UnavailableError("etcd has no record of it")
+                access, hello = self._settings.access, m.Hello("replica")
+                self._stream, welcome = await dial(
+                    place, access, hello, self, PATIENCE / 2, self._lead
                 )
             except ApsError as error:
                 if not complained:
@@ -105,7 +116,7 @@ class Follower(Handler):
                 self._addresses.rotate()
                 await asyncio.sleep(PERIOD)
                 continue
-            complained = False
+            complained, self._epoch = False, welcome.epoch
             self._lost.clear()
             self._stream.send(self._report())
             await self._lost.wait()
@@ -113,11 +124,13 @@ class Follower(Handler):
     async def _beat(self) -> None:
         silence = 0.0
         async for passed in ticks(PERIOD):
+            self.silence += passed
             if not (stream := self._stream):
                 continue
+            self.silence *= not stream.heard
             silence = 0.0 if stream.heard else silence + passed
             stream.heard = False
             stream.send(self._report())
-            if silence > PATIENCE:
+            if silence > PATIENCE or ((place := self._place()) and place.now[1] > self._epoch):
                 silence = 0.0
                 stream.fail(TimeoutError())

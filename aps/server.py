@@ -1,36 +1,43 @@
 """A shard server: one process, one loop, no locks.
 
-It greets each connection and hands it on: blocks to a `Peer`, requests to the `Desk`.
+This is its life, from listening to its last checkpoint. `switchboard.py` has its connections.
 """
 
 import asyncio
-import ipaddress
+import contextlib
 import logging
 import socket
+import ssl
 import time
 from collections.abc import Iterable
-from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aps import limits
-from aps.address import Address, advertised
-from aps.caller import Caller
+from aps.access import Access
+from aps.address import Address, Etcd, is_loopback
+from aps.advertising import public_address
+from aps.checkpoint.folder import Folder
 from aps.desk import Desk
-from aps.errors import LimitError, ProtocolError, UsageError
+from aps.errors import CheckpointError, UsageError
 from aps.kernels.devices import open_device
 from aps.loops import ticks
-from aps.peer import Peer
-from aps.protocol import frames
 from aps.protocol import messages as m
-from aps.protocol.job import evicted
 from aps.rules import Rule
+from aps.settings import Settings
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
-from aps.transport.tcp import Listener
+from aps.switchboard import Reply, Switchboard
+from aps.transport.listener import Listener, listen
+
+if TYPE_CHECKING:
+    from aps.election import Election
 
 log = logging.getLogger("aps")
 
 TICK = 0.1
-FAREWELL_SECONDS = 2.0  # for the other shards to hear that the job is done
+FAREWELL_SECONDS = 2.0  # for the other shards to hear the lead's last events
+OPEN = Access()
 
 
 class Server:
@@ -50,149 +57,137 @@ class Server:
         evict_after: float = 30.0,
         exit_when_done: bool = False,
         insecure: bool = False,
+        access: Access = OPEN,
+        certificate: ssl.SSLContext | None = None,
+        checkpoint_dir: Path | None = None,
+        checkpoint_every: float = limits.CHECKPOINT_SECONDS,
+        join: Etcd | None = None,
+        shards: int = 1,
+        backups: int = 0,
     ) -> None:
         self._where, self._advertise, self._insecure = (host, port), advertise, insecure
-        self._public: str | None = None  # where other servers can find this one
-        self._evict_after = evict_after
-        self._done_at: float | None = None
+        self._certificate, self._join, self._shape = certificate, join, (shards, backups)
+        self._election: Election | None = None
         self._stopping = asyncio.Event()
         self._failure: Exception | None = None
+        self._over = False  # the whole job is ending, and not just this server
+        self._ending: set[asyncio.Task[None]] = set()
         rulebook, backend = Rulebook(rules), open_device(device, self.stop)
-        backend.on_ready = self._release
         self.store = Store(backend, rulebook, max_memory or backend.capacity)
-        self.desk = Desk(
-            self.store,
-            self._send,
-            self._on_event,
-            evict_after=evict_after,
-            exit_when_done=exit_when_done,
+        folder = Folder(checkpoint_dir, join.job if join else None) if checkpoint_dir else None
+        self._settings = Settings(
+            access, evict_after, exit_when_done, folder, checkpoint_every, bool(join and backups)
         )
-        self._callers: set[Caller] = set()  # every connection but the peers'
-        self._controls: dict[int, Caller] = {}  # by session
-        self._peers: dict[int, Peer] = {}
+        self.board = Switchboard(self.store, self._settings, self._end_job)
+
+    @property
+    def desk(self) -> Desk:
+        return self.board.desk
 
     async def __aenter__(self) -> "Server":
-        if self._advertise:
-            advertised(self._advertise, 1)  # refuse a bad one before listening
-        self._listener = Listener(*self._where, self._accept)
-        self.address = self._listener.address
-        bound = ipaddress.ip_address(self.address.host)
-        if not bound.is_loopback and not self._insecure:
-            await self._listener.close()
-            raise UsageError(
-                f"anyone who can reach {self.address} could read and change the model; "
-                "pass --insecure if you trust this network"
-            )
-        if self._advertise:
-            self._public = str(advertised(self._advertise, self.address.port))
-        elif not bound.is_unspecified:
-            self._public = str(self.address)
-        self._ticking = asyncio.create_task(self._tick())
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self.store.backend.close)
+            if folder := self._settings.folder:
+                stack.callback(folder.close)
+            stack.push_async_callback(asyncio.sleep, 0)  # for cancelled tasks to tidy up
+            self._place(sock := stack.enter_context(listen(*self._where)))
+            holds = await self._open(folder) if folder else ()
+            stack.push_async_callback(Listener(sock, self._certificate, self.board.accept).close)
+            stack.callback(asyncio.create_task(self._tick()).cancel)
+            stack.callback(self.board.stand_down)
+            if self._join:
+                await self._stand_for_election(self._join, holds, stack)
+            else:
+                self.board.serve()
+            self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._ticking.cancel()
-        await self._listener.close()
-        for caller in self._controls.values():
-            caller.stream.send(m.Stopped())
-        for caller in self._callers:
-            caller.stream.close()
-        for session in list(self._peers):
-            self._drop_peer(session)
-        await self.desk.close()
-        self.store.backend.close()
+        async with self._stack:
+            for task in self._ending:
+                task.cancel()
+            if self._election:
+                await self._election.resign()
+            self.board.close(for_good=self._over or not self.board.feed.listed)
 
     def stop(self, failure: Exception | None = None) -> None:
         self._failure = self._failure or failure
         self._stopping.set()
 
     async def wait(self) -> None:
-        """Until the server is told to stop. Raises if its device has failed."""
+        """Until the server is told to stop, and has saved. Raises if that or its device fails."""
         await self._stopping.wait()
         if self._failure:
             raise self._failure
+        if not self._over and self._covered():
+            try:
+                await self.desk.save(final=False)
+            except CheckpointError as error:
+                log.warning("%s", error)
+        if not self._over and not self._covered():  # its backup may have been told to stop too
+            await self.desk.save(final=True)
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while self.desk.owes_farewell and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
-    def _accept(self, sock: socket.socket, origin: str) -> None:
-        self._callers.add(Caller(sock, origin, self._greet, self._hear, self._drop_caller))
+    def _covered(self) -> bool:
+        feed = self.board.feed
+        return feed.listed and feed.whole and not feed.lost
 
-    def _greet(self, caller: Caller, hello: m.Hello) -> None:
-        stream, session = caller.stream, hello.session
-        desk, device = self.desk, self.store.backend.name
-        welcome = m.Welcome(desk.instance, device, self._evict_after, self._public, desk.job)
-        stream.write(frames.message(welcome))
-        if len(self._callers) + len(self._peers) > limits.CONNECTIONS:
-            text = f"server {self.address} has its limit of {limits.CONNECTIONS:,} connections"
-            raise LimitError(f"{text}; use fewer clients")
-        stream.hand_to(caller)
-        if hello.role == "control":
-            if old := self._controls.get(session):
-                old.stream.fail(ConnectionResetError())
-            self._controls[session] = caller
-            desk.connection(session, up=True)
-        elif hello.role == "data":
-            if session not in self.store.sessions:
-                raise evicted()
-            self._drop_peer(session)
-            self._callers.remove(caller)
-            lost = partial(self._drop_peer, session, caller.origin)
-            self._peers[session] = Peer(stream, session, self.store, desk.gauges, lost)
-            stream.hand_to(self._peers[session])
+    def _place(self, sock: socket.socket) -> None:
+        self.address, settings = Address(*sock.getsockname()[:2]), self._settings
+        if not (is_loopback(self.address.host) or settings.access.token or self._insecure):
+            raise UsageError(
+                f"anyone who can reach {self.address} could read and change the model; "
+                "set APS_TOKEN to a secret, or pass --insecure if you trust this network"
+            )
+        public = public_address(self._where[0], self.address, self._advertise, self._join)
+        settings.address = str(public) if public else None
+        settings.label = (
+            self._join.job if self._join else f"{socket.gethostname()}:{self.address.port}"
+        )
 
-    def _hear(self, caller: Caller, hello: m.Hello, number: int, body: m.Message) -> None:
-        if isinstance(body, m.Following):
-            if self.desk.events:  # or that shard was bound first, and will report again
-                self.desk.events.hear(caller.stream, body)
-        elif hello.role != "control":
-            raise ProtocolError(f"a {type(body).__name__} message has no place here")
-        elif isinstance(body, m.Heartbeat):
-            caller.stream.send(self.desk.heartbeat(hello.session, body))
-            if peer := self._peers.get(hello.session):
-                peer.ping()
-        elif isinstance(body, m.Stop):
-            caller.stream.send(m.Done(), number)
+    async def _open(self, folder: Folder) -> tuple[int, ...]:
+        """The shards that it could restore, if the folder has only some."""
+        found = await folder.run(folder.open)
+        present = folder.present(found) if found else []
+        own = found and len(present) < len(found.files) == self._shape[0]
+        return tuple(file.index for file in present) if own else ()
+
+    async def _stand_for_election(
+        self, join: Etcd, holds: tuple[int, ...], stack: contextlib.AsyncExitStack
+    ) -> None:
+        from aps.election import Election, new_node
+
+        def ended() -> None:
+            self._over = True
             self.stop()
-        else:
-            self.desk.request(hello.session, number, body)
 
-    def _drop_caller(self, caller: Caller, error: Exception) -> None:
-        _note_breach(caller.origin, error)
-        self._callers.discard(caller)
-        if caller.hello and self._controls.get(caller.hello.session) is caller:
-            del self._controls[caller.hello.session]
-            self.desk.connection(caller.hello.session, up=False)
+        node = new_node(self._settings.address or "", *self._shape, holds)
+        self._election = Election(join, node, self.board, self._settings.access, ended)
+        self._settings.lead = self._election.lead
+        await stack.enter_async_context(self._election)
 
-    def _drop_peer(self, session: int, origin: str = "", error: Exception | None = None) -> None:
-        _note_breach(origin, error)
-        if peer := self._peers.pop(session, None):
-            peer.close()
+    def _end_job(self, request: m.Stop, reply: Reply | None) -> None:
+        async def end() -> None:
+            try:
+                if not request.force:
+                    await self.desk.save(final=True)
+            except CheckpointError as error:
+                if reply:
+                    text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"
+                    return reply(m.Refusal.of(CheckpointError(text)))
+                self._failure = error
+            self._over = True
+            if self._election:
+                await self._election.end_job()
+            if reply:
+                reply(m.Done())
+            return self.stop()
 
-    def _send(self, session: int, number: int, body: m.Message) -> None:
-        # With no connection, the answer is dropped: the client will ask again.
-        if caller := self._controls.get(session):
-            caller.stream.send(body, number)
-
-    def _on_event(self, event: m.Event) -> None:
-        if isinstance(event, m.Ended):
-            self._drop_peer(event.session)
-            self._send(event.session, 0, event)
-        elif isinstance(event, m.Stopped):
-            self._done_at = time.monotonic()
-
-    def _release(self) -> None:
-        for peer in list(self._peers.values()):
-            peer.release()
+        self._ending.add(task := asyncio.create_task(end()))
+        task.add_done_callback(self._ending.discard)
 
     async def _tick(self) -> None:
         async for passed in ticks(TICK):
-            self.desk.tick(passed)
-            for caller in list(self._callers):
-                caller.tick(passed, self._evict_after)
-            if self._done_at:
-                heard = not self.desk.events or self.desk.events.delivered
-                if heard or time.monotonic() > self._done_at + FAREWELL_SECONDS:
-                    self.stop()
-
-
-def _note_breach(origin: str, error: Exception | None) -> None:
-    if isinstance(error, ProtocolError):
-        log.warning("closed the connection from %s: %s", origin, error)
+            self.board.tick(passed)

@@ -6,16 +6,17 @@ A session rides out lost connections. Anything worse ends it, along with all its
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from aps.address import Place
 from aps.coq import CoQueue
 from aps.errors import ApsError
 from aps.link import Link
-from aps.loops import LoopThread
-from aps.monitor import Monitor, everyone
+from aps.loops import LoopThread, everyone
+from aps.monitor import Monitor
 from aps.options import Options
 from aps.protocol import messages as m
 
@@ -23,17 +24,26 @@ T = TypeVar("T")
 
 
 class Session:
-    def __init__(self, options: Options, queue: CoQueue, previous: "Session | None" = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        places: Sequence[Place],
+        queue: CoQueue,
+        previous: "Session | None" = None,
+    ) -> None:
         self.id = secrets.randbits(63) | 1
         self.options, self.queue = options, queue
         self.barriers = 0  # that this worker has passed
         self.orders = 0  # that it has had from a controller
         self.paced = False  # it may be waiting for other workers
         self.links = [
-            Link(server, self.id, options.timeout, queue, self.end) for server in options.servers
+            Link(place, options.access, self.id, options.timeout, queue, self.end)
+            for place in places
         ]
-        job = previous.monitor.job if previous else ()
-        self.monitor: Monitor = Monitor(options, self.id, job, queue.meter, self._end_from_thread)
+        last = previous.monitor if previous else None
+        self.monitor: Monitor = Monitor(
+            options, self.id, places, last, queue.meter, self._end_from_thread
+        )
         self._join = m.Join(
             options.name,
             options.group,
@@ -43,13 +53,12 @@ class Session:
             consistency=options.consistency,
         )
         if previous:
-            self.monitor.metrics = previous.monitor.metrics
             self._join = previous._rejoin()
             queue.meter.refused = 0  # the lead has counted those
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[ApsError] = self._loop.create_future()
         self._opened = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._thread = LoopThread("aps-control")
 
     @property
@@ -62,6 +71,11 @@ class Session:
     @property
     def ending(self) -> ApsError | None:
         return self._ended.result() if self.over else None
+
+    @property
+    def epochs(self) -> list[int]:
+        """They change when a link goes over to a backup."""
+        return [link.welcome.epoch for link in self.links]
 
     @property
     def rank(self) -> int | None:
@@ -88,7 +102,7 @@ class Session:
 
         self.spawn(work).add_done_callback(finish)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run `work` to its end, even if whoever wanted it has stopped waiting."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
@@ -131,6 +145,14 @@ class Session:
         with self.queue.meter.meeting:
             await self.call(self.monitor.meet(m.Barrier(number), m.Done))
         self.barriers = number
+
+    async def save(self) -> int:
+        """A checkpoint that holds this worker's writes, and the rounds that they are part of."""
+        await self.opened()
+        tables = {table for link in self.links for table in link.tables} if self.paced else ()
+        for table in tables:
+            await self.call(self.monitor.ask_all(m.Watch(table)))
+        return (await self.call(self.monitor.ask(m.Save(), m.Saved))).checkpoint
 
     async def rounds_passed(self) -> int:
         """Where this worker has got to, and so the first round of a table that it makes now."""

@@ -18,6 +18,7 @@ async def snapshot(table: RemoteTable, target: Buffer) -> int:
     session, monitor = table.session, table.session.monitor
     await change_after(table, -1)
     while True:
+        epochs = session.epochs
         try:
             taken = await session.call(monitor.ask(m.Snapshot(table.id), m.Taken))
             unchanged = table.mirror is target and sum(table.versions) == taken.total
@@ -29,6 +30,7 @@ async def snapshot(table: RemoteTable, target: Buffer) -> int:
             session.tell(m.Release(0))
             raise
         released = await session.call(monitor.ask(m.Release(taken.cut), m.Released))
-        if released.kept or unchanged:  # else this reader was too slow, and got live values
+        # A reader that is too slow gets live values, and so does one whose shard has failed over.
+        if unchanged or (released.kept and epochs == session.epochs):
             table.mirror = target
             return taken.version

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from aps.arrays.buffer import Buffer
 from aps.consistency import Async
 from aps.coq import Job, Operation
-from aps.errors import ApsError
+from aps.errors import ApsError, UnavailableError
 from aps.lane import Lane, Read, Write
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, LIVE, REPLIES
@@ -77,7 +77,13 @@ class RemoteTable:
 
         async def reopen() -> None:
             await session.opened()
-            table.open((await attach(session, declaration)).table)
+            attached = await attach(session, declaration)
+            if attached.initialise:  # ending the session drops the table again
+                raise UnavailableError(
+                    f"table {declaration.name!r} is newer than the checkpoint that the job went "
+                    "back to; start this worker again"
+                )
+            table.open(attached.table)
 
         session.background(reopen())
         return table

@@ -66,7 +66,7 @@ def cost(size: int = 262_144, browser: bool = False, rounds: int = 30):
     they are Chromium's, drawing on the job's own cores.
     """
     context = multiprocessing.get_context("spawn")
-    with Stand() as stand, launched(stand.address) as url, Family() as family:
+    with Stand() as stand, launched({"APS_ADDRESS": stand.address}) as url, Family() as family:
         ps, me = stand.client(size), psutil.Process()
         ps.report(loss=1)
         if browser:
@@ -150,7 +150,7 @@ def serve_a_day(sock, ready):
             job.rates = s.Rates(*(random.uniform(1, 2) for _ in range(5)))
             job.events = [s.Event(second, job.time, "join", "A worker joined")] * (not second % 80)
             dashboard.publish(job)
-        await dashboard.serve(sock, [])
+        await dashboard.serve(sock, [], None, None)
         ready.set()
         await asyncio.Event().wait()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import time
 from collections.abc import Iterable
 
@@ -32,18 +33,28 @@ class Dashboard:
         published, self._published = self._published, asyncio.Event()
         published.set()
 
-    async def serve(self, sock: socket.socket, names: Iterable[str]) -> web.AppRunner:
-        app = web.Application(middlewares=[guard(sock.getsockname()[0], names)])
-        app.router.add_get("/", self._index)
-        app.router.add_get("/report.html", self._report)
-        app.router.add_get("/api/status", self._status)
-        app.router.add_get("/metrics", self._metrics)
-        app.router.add_get("/_run", self._run)
-        app.router.add_get("/_updates", self._updates)
+    async def serve(
+        self,
+        sock: socket.socket,
+        names: Iterable[str],
+        token: str | None,
+        tls: ssl.SSLContext | None,
+    ) -> web.AppRunner:
+        app = web.Application(middlewares=[guard(sock.getsockname()[0], names, token)])
+        routes = {
+            "": self._index, "report.html": self._report, "api/status": self._status,
+            "metrics": self._metrics, "_run": self._run, "_updates": self._updates,
+        }  # fmt: skip
+        for prefix in "/", "/{key:[0-9a-f]{32}}/":  # the page's own links are relative
+            app.add_routes(web.get(prefix + path, handler) for path, handler in routes.items())
+        app.router.add_get("/{key:[0-9a-f]{32}}", self._add_slash)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await runner.setup()
-        await web.SockSite(runner, sock).start()
+        await web.SockSite(runner, sock, ssl_context=tls).start()
         return runner
+
+    async def _add_slash(self, request: web.Request) -> web.Response:
+        raise web.HTTPFound(f"{request.match_info['key']}/")
 
     async def _index(self, request: web.Request) -> web.Response:
         return self._html(live=True)
@@ -93,11 +104,17 @@ class Dashboard:
         return web.Response(text=page, content_type="text/html")
 
 
-async def serve(watcher: Watcher, sock: socket.socket, names: Iterable[str]) -> None:
+async def serve(
+    watcher: Watcher,
+    sock: socket.socket,
+    names: Iterable[str],
+    token: str | None,
+    tls: ssl.SSLContext | None,
+) -> None:
     """Until it is cancelled."""
     async with watcher, contextlib.aclosing(watcher.follow()) as snapshots:
         dashboard = Dashboard(await anext(snapshots))
-        runner = await dashboard.serve(sock, names)
+        runner = await dashboard.serve(sock, names, token, tls)
         try:
             async for snapshot in snapshots:
                 dashboard.publish(snapshot)

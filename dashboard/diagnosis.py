@@ -27,18 +27,14 @@ def diagnosed(job: Snapshot) -> Snapshot:
     elif job.workers:
         job.state = "finished"
     checks = (
-        _servers,
-        _hold_ups,
-        _deaths,
-        _refusals,
-        _divergence,
-        _stragglers,
-        _overload,
-        _staleness,
+        _servers, _unsaved, _hold_ups, _deaths, _refusals, _divergence, _stragglers, _overload,
+        _staleness, _exposure,
+    )  # fmt: skip
+    chosen = {"training": checks, "down": [_servers], "finished": [_unsaved, _deaths]}.get(
+        job.state, []
     )
-    chosen = {"training": checks, "down": [_servers], "finished": [_deaths]}.get(job.state, [])
     job.findings = [finding for check in chosen for finding in check(job)]
-    job.activity = " ".join([_activity(job), *_plans(job)])
+    job.activity = " ".join([_activity(job), *_plans(job), *_saved(job)])
     job.summary = job.findings[0].text if job.findings else job.activity
     calm = job.state == "training"
     job.level = job.findings[0].level if job.findings else "ok" if calm else "idle"
@@ -53,6 +49,10 @@ def _activity(job: Snapshot) -> str:
             return f"Training with {workers}, at {number(job.rates.updates)} updates per second."
         return f"The job has {workers}, and has had {updates}."
     if job.state == "waiting":
+        if job.etcd and not job.servers:
+            return f"The job hasn't started: {job.etcd.error}."
+        if refusal := next((s.error for s in job.servers if s.state == "refused"), None):
+            return f"The job can't be watched: {refusal}."
         absent = [server.address for server in job.servers if server.state != "up"]
         if absent:
             return f"The job hasn't started: nothing answers at {listed(absent)}."
@@ -75,12 +75,37 @@ def _servers(job: Snapshot) -> Iterator[Finding]:
     for state, one, many, advice in (
         ("unreachable", "is unreachable", "are unreachable", "Check its process and the network. "
          "Workers wait for their timeout, and then fail."),
-        ("restarted", "has restarted empty", "have restarted empty", "Its shards are gone. "
-         "Restart the other servers too, and start the job again."),
+        ("restarted", "has restarted empty", "have restarted empty", "The workers' next calls "
+         "restore the last checkpoint." if job.checkpoint and job.checkpoint.number else
+         "Its shards are gone. Restart the other servers too, and start the job again."),
+        ("refused", "refuses the dashboard", "refuse the dashboard", "Check APS_TOKEN and TLS."),
     ):  # fmt: skip
         if found := [server.address for server in job.servers if server.state == state]:
             text = f"Servers {listed(found)} {many}." if found[1:] else f"Server {found[0]} {one}."
             yield Finding(state, "error", text, advice)
+
+
+def _saved(job: Snapshot) -> Iterator[str]:
+    if (last := job.checkpoint) and last.time:
+        yield f"Checkpoint {last.number:,} is {duration(max(job.time - last.time, 0))} old."
+
+
+def _unsaved(job: Snapshot) -> Iterator[Finding]:
+    if job.checkpoint and (error := job.checkpoint.error):
+        advice = "Earlier checkpoints are unharmed. Mend that, and run `aps checkpoint`."
+        yield Finding("unsaved", "error", f"{error[0].upper()}{error[1:]}.", advice)
+
+
+def _exposure(job: Snapshot) -> Iterator[Finding]:
+    if job.etcd and job.etcd.error:
+        yield Finding("etcd", "warning", "No server can fail over for now.", job.etcd.error)
+    bare = [s.address for s in job.servers if not s.backup or s.backup_progress != 1]
+    if job.etcd and job.etcd.backups and bare:
+        text = f"Servers {listed(bare)} have" if bare[1:] else f"Server {bare[0]} has"
+        advice = (
+            "A spare is catching up." if job.etcd.spares else "Start another `aps serve --join`."
+        )
+        yield Finding("no-backup", "warning", f"{text} no backup.", advice)
 
 
 def _hold_ups(job: Snapshot) -> Iterator[Finding]:

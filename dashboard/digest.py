@@ -10,7 +10,7 @@ from aps.consistency import Async, Bounded, Consistency, Sync
 from aps.dashboard import snapshot as s
 from aps.dashboard.pace import Pace
 from aps.dashboard.probe import Reading
-from aps.errors import StoppedError
+from aps.errors import AuthError, StoppedError
 from aps.protocol import reports
 from aps.stats import Histogram, quantile
 
@@ -39,7 +39,9 @@ class Digest:
         shards = [reading.report.shard if reading.report else None for reading in readings]
         known = [shard for shard in shards if shard]
         workers = self._workers(known)
-        for worker in workers if servers[0].state != "up" else ():  # only the lead hears them
+        for worker in (
+            workers if servers and servers[0].state != "up" else ()
+        ):  # only the lead hears them
             worker.state = "unknown" if worker.live else worker.state
         clients = self._lead.clients if self._lead else []
         return s.Snapshot(
@@ -57,6 +59,7 @@ class Digest:
             servers=servers,
             table_count=max((shard.table_count for shard in known), default=0),
             tables=_tables(shards),
+            checkpoint=_checkpoint(readings),
             events=list(self._events),
             dashboard=self._lead.dashboard if self._lead else None,
         )
@@ -66,7 +69,9 @@ class Digest:
         self._lead_time = 0.0  # when that arrived
         self._entry = 0  # the last of its journal
         self._latencies: Histogram = {}  # since the last snapshot
-        self._shards = defaultdict[int, deque[reports.Shard]](lambda: deque(maxlen=LOAD_SURVEYS))
+        self._shards = defaultdict[tuple[int, int], deque[reports.Shard]](
+            lambda: deque(maxlen=LOAD_SURVEYS)
+        )
         self._paces: dict[int, Pace] = {}
         self._written: dict[str, Histogram] = {}  # by group, in all
         self._staleness = defaultdict[str, deque[Histogram]](
@@ -75,16 +80,16 @@ class Digest:
 
     def _notice_new_job(self, readings: Sequence[Reading]) -> None:
         """Once none of a job's servers is left, others at their addresses may begin another."""
-        jobs = [r.report.job[0].instance if r.report.job else 0 for r in readings if r.report]
+        jobs = [r.report.identity for r in readings if r.report]
         if jobs and self._job not in filter(None, jobs):
             if self._job:
-                self._note("job", "The servers have restarted, so this is a new job")
+                self._note("job", "The servers have restarted")
                 self._forget_job()
             self._job = max(jobs)
 
     def _hear_lead(self, lead: reports.Job) -> None:
         for entry in lead.journal:
-            if entry.number > self._entry:
+            if reports.is_after(entry.number, self._entry):
                 self._entry = entry.number
                 self._note(entry.kind, entry.text, entry.age)
         if self._lead:
@@ -95,14 +100,18 @@ class Digest:
         server, report = s.Server(address=reading.address, state="up"), reading.report
         if reading.error or not report:
             server.state = "stopped" if isinstance(reading.error, StoppedError) else "unreachable"
+            server.state = "refused" if isinstance(reading.error, AuthError) else server.state
             server.error = str(reading.error or "it has yet to answer")
         elif self._job and self._lead and not report.job:
             server.state = "restarted"
         if report:
-            shard, recent = report.shard, self._shards[report.instance]
+            shard, recent = report.shard, self._shards[report.instance, report.epoch]
+            if recent and shard.received < recent[-1].received:  # it went back to a checkpoint
+                recent.clear()
             if not recent or shard is not recent[-1]:
                 recent.append(shard)
             server.device, server.received, server.sent = shard.device, shard.received, shard.sent
+            server.backup_progress = report.backup
             server.memory, server.max_memory = shard.memory, shard.max_memory
             if server.state == "up" and len(recent) > 1:
                 # The median, so that compiling a kernel doesn't look like overload.
@@ -117,7 +126,7 @@ class Digest:
     def _rates(self, readings: Sequence[Reading]) -> s.Rates:
         rates, updates = s.Rates(), dict[str, float]()
         for report in (reading.report for reading in readings if not reading.error):
-            if report and len(recent := self._shards[report.instance]) > 1:
+            if report and len(recent := self._shards[report.instance, report.epoch]) > 1:
                 old, new = recent[-2], recent[-1]
                 seconds = new.clock - old.clock
                 rates.received = (rates.received or 0) + (new.received - old.received) / seconds
@@ -209,11 +218,18 @@ class Digest:
         self._events.append(s.Event(next(self._ids), self._now - age, kind, text))
 
 
+def _checkpoint(readings: Sequence[Reading]) -> s.Checkpoint | None:
+    known = [r.report.saving for r in readings if r.report and r.report.saving]
+    latest = max(known, key=lambda saving: saving.checkpoint, default=None)
+    return s.Checkpoint(latest.checkpoint or None, latest.time, latest.error) if latest else None
+
+
 def _server_news(server: s.Server) -> tuple[str, str]:
     kind, verb = {
         "up": ("server", "is back"),
         "unreachable": ("death", "is unreachable"),
         "restarted": ("death", "has restarted, and its shards are gone"),
+        "refused": ("server", "refuses the dashboard"),
         "stopped": ("server", "was stopped"),
     }[server.state]
     return kind, f"Server {server.address} {verb}"

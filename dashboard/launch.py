@@ -4,29 +4,32 @@ import contextlib
 import os
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from aps.address import Address, reachable
+from aps.access import Access, dashboard_key
+from aps.address import Address, parse, reachable
 from aps.processes import Family, python
-from aps.transport.tcp import listen
+from aps.transport.listener import listen
 
 
-def url_of(sock: socket.socket) -> str:
-    return f"http://{reachable(Address(*sock.getsockname()[:2]))}/"
+def url_of(sock: socket.socket, *, secure: bool = False) -> str:
+    return f"http{'s' * secure}://{reachable(Address(*sock.getsockname()[:2]))}/"
+
+
+def keyed(url: str, token: str | None) -> str:
+    return f"{url}{dashboard_key(token)}/" if token else url
 
 
 @contextlib.contextmanager
-def launched(address: str, port: int = 0) -> Iterator[str]:
-    """Gives its URL at once. The socket is already listening, so early visitors wait."""
-    family = Family()
+def launched(env: Mapping[str, str], port: int = 0) -> Iterator[str]:
+    """For the job that these variables name. Gives its link at once, and early visitors wait."""
+    family, token = Family(), Access.of(parse(env["APS_ADDRESS"]), env.get("APS_TOKEN")).token
     try:
         with listen("127.0.0.1", port, "--dashboard-port") as sock:
-            url, fd = url_of(sock), sock.fileno()
-            command = python(
-                "aps", "dashboard", address, f"--socket={fd}", f"--parent={os.getpid()}"
-            )
+            url, fd, quiet = keyed(url_of(sock), token), sock.fileno(), subprocess.DEVNULL
+            command = python("aps", "dashboard", f"--socket={fd}", f"--parent={os.getpid()}")
             family.spawn(
-                command, pass_fds=[fd], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+                command, env={**os.environ, **env}, pass_fds=[fd], stdin=quiet, stdout=quiet
             )
         yield url
     finally:

@@ -19,6 +19,11 @@ JOB: Readers[Snapshot] = {
     "latency_median_seconds": ("Of the last second's calls", lambda j: j.rates.latency_median),
     "latency_p99_seconds": ("Of the last second's calls", lambda j: j.rates.latency_p99),
     "readers": ("Clients that only read", lambda j: len(j.readers)),
+    "checkpoint_timestamp_seconds": (
+        "Of the last",
+        lambda j: j.checkpoint.time if j.checkpoint else None,
+    ),
+    "spares": ("Servers that wait for a place", lambda j: len(j.etcd.spares) if j.etcd else None),
     "tables": ("Tables in the job", lambda j: j.table_count),
 }
 GROUP: Readers[Group] = {
@@ -44,6 +49,7 @@ WORKER: Readers[Worker] = {
 }
 SERVER: Readers[Server] = {
     "server_up": ("1 if it answers, and has its shards", lambda s: s.state == "up"),
+    "server_backed_up": ("1 if a backup can take over", lambda s: bool(s.backup)),
     "server_memory_bytes": ("Of shards and their state", lambda s: s.memory),
     "server_max_memory_bytes": ("The most that those may take", lambda s: s.max_memory),
     "server_load_ratio": ("Of one core", lambda s: s.load),

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aps.address import Address
+from aps.access import Access
+from aps.address import Place
 from aps.errors import ApsError, StoppedError
 from aps.protocol import messages as m
 from aps.transport.channel import Channel
@@ -22,9 +23,9 @@ class Reading:
 
 
 class Probe:
-    def __init__(self, address: Address, timeout: float) -> None:
-        self.reading = Reading(str(address))
-        self._address, self._timeout = address, timeout
+    def __init__(self, place: Place, access: Access, timeout: float) -> None:
+        self.reading = Reading(str(place.now[0]))
+        self._place, self._access, self._timeout = place, access, timeout
         self._channel: Channel | None = None
         self._asking: asyncio.Task[None] | None = None
         self._after = 0  # the last journal entry that it has had
@@ -46,7 +47,9 @@ class Probe:
         try:
             if not self._channel or self._channel.error:
                 session, self._after = secrets.randbits(63), 0
-                self._channel = Channel(self._address, session, self._timeout, self._fail)
+                self._channel = Channel(
+                    self._place, self._access, session, self._timeout, self._fail
+                )
                 await self._channel.open()
             report = await self._channel.ask(replace(survey, after=self._after))
         except ApsError as error:
@@ -55,7 +58,7 @@ class Probe:
             assert isinstance(report, m.Report)
             if report.lead and report.lead.journal:
                 self._after = report.lead.journal[-1].number
-            self.reading = Reading(self.reading.address, report)
+            self.reading = Reading(str(self._place.now[0]), report)
 
     def _fail(self, error: ApsError) -> None:
         if self._channel:

@@ -1,13 +1,13 @@
 """The run so far, as one file."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import aiohttp
 import msgspec
 
-from aps.address import Address
+from aps.access import Access, dashboard_key
+from aps.address import Where
 from aps.dashboard.history import History, Run
 from aps.dashboard.page import Page
 from aps.dashboard.watcher import Watcher
@@ -18,13 +18,13 @@ log = logging.getLogger("aps")
 TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
-async def run_of_job(servers: Sequence[Address], timeout: float) -> Run:
+async def run_of_job(where: Where, access: Access, timeout: float) -> Run:
     """Servers keep no history, but the lead knows of any dashboard that does."""
-    async with Watcher(servers, timeout) as watcher:
+    async with Watcher(where, access, timeout) as watcher:
         snapshot = await watcher.glance()
     try:
         if snapshot.dashboard:
-            run = await run_of_dashboard(snapshot.dashboard)
+            run = await run_of_dashboard(snapshot.dashboard, access)
             if run.snapshot.job == snapshot.job:  # a loopback URL may be another machine's
                 return run
         log.warning(
@@ -38,10 +38,15 @@ async def run_of_job(servers: Sequence[Address], timeout: float) -> Run:
     return history.run(snapshot)
 
 
-async def run_of_dashboard(url: str) -> Run:
+async def run_of_dashboard(url: str, access: Access) -> Run:
+    headers = {"Authorization": f"Bearer {dashboard_key(access.token)}"} if access.token else {}
     try:
-        async with aiohttp.ClientSession(timeout=TIMEOUT, raise_for_status=True) as client:
-            answer = await client.get(f"{url.strip().rstrip('/')}/_run", allow_redirects=False)
+        async with aiohttp.ClientSession(
+            timeout=TIMEOUT, headers=headers, raise_for_status=True
+        ) as client:
+            answer = await client.get(
+                f"{url.strip().rstrip('/')}/_run", allow_redirects=False, ssl=access.tls or True
+            )
             return msgspec.json.decode(await answer.read(), type=Run)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise UnavailableError(

@@ -77,7 +77,7 @@ class Group(Struct, kw_only=True):
 
 class Server(Struct, kw_only=True):
     address: str
-    state: Literal["up", "unreachable", "restarted", "stopped"]
+    state: Literal["up", "unreachable", "restarted", "refused", "stopped"]
     error: str | None = None
     device: str | None = None
     memory: int = 0
@@ -85,6 +85,8 @@ class Server(Struct, kw_only=True):
     load: float | None = None
     received: int = 0
     sent: int = 0
+    backup: str | None = None  # the address of one that can take over
+    backup_progress: float | None = None  # 1 once it has caught up
 
 
 class Table(Struct, kw_only=True):
@@ -102,6 +104,18 @@ class Event(Struct, frozen=True):
     time: float
     kind: str
     text: str
+
+
+class Checkpoint(Struct, frozen=True):
+    number: int | None  # the last that was saved or restored
+    time: float | None
+    error: str | None  # of a later attempt
+
+
+class Discovery(Struct, frozen=True):
+    backups: int  # that each shard should have
+    spares: list[str]
+    error: str | None
 
 
 class Rates(Struct):
@@ -133,4 +147,6 @@ class Snapshot(Struct, kw_only=True):
     table_count: int = 0
     tables: list[Table] = []
     events: list[Event] = []  # the latest
+    checkpoint: Checkpoint | None = None
+    etcd: Discovery | None = None
     dashboard: str | None = None

@@ -46,12 +46,15 @@ def _parts(job: Snapshot) -> Iterator[RenderableType]:
             s.device,
             s.max_memory and decimal(s.memory),
             s.load is not None and f"{s.load:.0%}",
+            s.backup,
         )
         for s in job.servers
     ]
-    yield from _table(("Server", "State", "Device", "Memory", "Load"), servers)
+    yield from _table(("Server", "State", "Device", "Memory", "Load", "Backup"), servers)
     yield _text("")
     yield _text(f"{count(job.table_count, 'table')}, {count(len(job.readers), 'reader')}")
+    if job.etcd and job.etcd.spares:
+        yield _text(f"Spares: {', '.join(job.etcd.spares)}")
     if job.dashboard:
         yield _text(f"Dashboard: {job.dashboard}")
 

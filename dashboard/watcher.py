@@ -1,18 +1,24 @@
 """Surveys a job's servers once a second, and makes one snapshot of their answers."""
 
 import asyncio
+import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator, Sequence
-from typing import Self
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Self
 
-from aps.address import Address, parse_one
+from aps.access import Access
+from aps.address import Etcd, Place, Where, parse_one, spelled
 from aps.dashboard.diagnosis import diagnosed
 from aps.dashboard.digest import Digest
 from aps.dashboard.probe import Probe
-from aps.dashboard.snapshot import Snapshot
+from aps.dashboard.snapshot import Discovery, Snapshot
+from aps.discovery.directory import find, places_of
 from aps.errors import ApsError
 from aps.protocol import messages as m
+
+if TYPE_CHECKING:
+    from aps.discovery.registry import Registry
 
 PERIOD = 1.0
 PATIENCE = 0.3  # for a slow server's answer, before its last one is used
@@ -20,27 +26,39 @@ SAMPLE_EVERY = 5  # surveys, since measuring a gradient is a pass over all of it
 
 
 class Watcher:
-    def __init__(self, servers: Sequence[Address], timeout: float = 2.0) -> None:
+    def __init__(self, where: Where, access: Access, timeout: float = 2.0) -> None:
         self.url: str | None = None  # that the lead should pass on
-        self._probes = self._named = [Probe(server, timeout) for server in servers]
-        self._timeout = timeout
+        self._where, self._access, self._timeout = where, access, timeout
+        listed = () if isinstance(where, Etcd) else where
+        self._probes = self._named = [self._probe(Place(server)) for server in listed]
+        self._registry: Registry | None = None
         self._digest = Digest()
         self._surveys = itertools.count()
+        self._stack = contextlib.AsyncExitStack()
 
     async def look(self, patience: float | None = None) -> Snapshot:
         """Without `patience`, wait until every server has answered or timed out."""
         survey = m.Survey(sample=not next(self._surveys) % SAMPLE_EVERY, dashboard=self.url)
-        await asyncio.wait([probe.ask(survey) for probe in self._probes], timeout=patience)
-        await self._drop_outdated()
-        if added := self._add_unlisted():
+        discovery = await self._discover(self._registry) if self._registry else None
+        if self._probes:
+            await asyncio.wait([probe.ask(survey) for probe in self._probes], timeout=patience)
+        if not discovery and (added := await self._follow_job()):
             await asyncio.wait([probe.ask(survey) for probe in added], timeout=patience)
-        return diagnosed(self._digest.add([probe.reading for probe in self._probes], time.time()))
+        job = self._digest.add([probe.reading for probe in self._probes], time.time())
+        if self._registry:
+            job.address, job.etcd = spelled(self._where), discovery
+            for shard, server in enumerate(job.servers):
+                record = self._registry.records.get(shard)
+                server.backup = record.backup.address if record and record.backup else None
+        return diagnosed(job)
 
     async def glance(self) -> Snapshot:
         """Two looks, which is the least that shows rates. Raises if no server answers."""
+        if self._registry:
+            await find(self._registry, self._timeout)
         await self.look()
         if all(errors := [probe.reading.error for probe in self._probes]):
-            raise errors[0] or ApsError()
+            raise next(filter(None, errors), ApsError(f"{spelled(self._where)} has no servers"))
         await asyncio.sleep(PERIOD)
         return await self.look(PATIENCE)
 
@@ -51,32 +69,47 @@ class Watcher:
             await asyncio.sleep(due - time.monotonic())
 
     async def __aenter__(self) -> Self:
+        if isinstance(self._where, Etcd):
+            from aps.discovery.registry import Registry
+
+            self._registry = await self._stack.enter_async_context(Registry(self._where))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for probe in self._probes:
+        await self._use([])
+        await self._stack.aclose()
+
+    def _probe(self, place: Place) -> Probe:
+        return Probe(place, self._access, self._timeout)
+
+    async def _use(self, probes: list[Probe]) -> None:
+        old, self._probes = self._probes, probes
+        for probe in set(old) - set(probes):
             await probe.close()
 
-    async def _drop_outdated(self) -> None:
-        """The servers that a named one has told of are forgotten once it is in another job."""
-        known = {p.reading.report.job for p in self._probes if p.reading.report}
-        named = {p.reading.report.job for p in self._named if p.reading.report}
-        if known - named - {()}:
-            for probe in set(self._probes) - set(self._named):
-                await probe.close()
-            self._probes = self._named
+    async def _discover(self, registry: "Registry") -> Discovery:
+        error = registry.trouble
+        try:
+            if len(places := places_of(registry)) != len(self._probes):
+                await self._use(list(map(self._probe, places)))
+        except ApsError as absence:
+            error = error or (None if self._probes else absence)
+        busy = {node for r in registry.records.values() for node in (r.primary, r.backup)}
+        spares = [node.address for node in registry.nodes if node not in busy]
+        backups = max((record.primary.backups for record in registry.records.values()), default=0)
+        return Discovery(backups, spares, str(error) if error else None)
 
-    def _add_unlisted(self) -> list[Probe]:
-        """Any of a job's servers knows the others, so naming one is enough."""
+    async def _follow_job(self) -> list[Probe]:
+        """Any of a job's servers knows the others, so naming one is enough. Return new probes."""
+        named = {p.reading.report.job for p in self._named if p.reading.report}
+        if any(p.reading.report and p.reading.report.job not in (*named, ()) for p in self._probes):
+            await self._use(self._named)  # they are in another job now
         reports = [probe.reading.report for probe in self._probes]
         job = next((report.job for report in reports if report and report.job), ())
-        if len(job) <= len(reports) or not all(reports):
-            return []
         known = {r.instance: probe for r, probe in zip(reports, self._probes, strict=True) if r}
-        if not known.keys() <= {server.instance for server in job}:
+        if not all(reports) or not known.keys() < {server.instance for server in job}:
             return []
         self._probes = [
-            known.get(server.instance) or Probe(parse_one(server.address), self._timeout)
-            for server in job
+            known.get(s.instance) or self._probe(Place(parse_one(s.address))) for s in job
         ]
         return [probe for probe in self._probes if probe not in known.values()]

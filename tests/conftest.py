@@ -3,6 +3,7 @@ import contextlib
 import gc
 import os
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,10 +35,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-async def nothing_leaks(monkeypatch, caplog):
+async def nothing_leaks(monkeypatch, caplog, tmp_path_factory):
     """Fail a test that leaves a task, thread, process or socket, or upsets any event loop."""
-    for name in ("APS_ADDRESS", *aps.options.RANK, *aps.options.WORKERS):
+    for name in ("APS_ADDRESS", "APS_TOKEN", "APS_TLS_CA", *aps.options.RANK, *aps.options.WORKERS):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(
+        "HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     before = _resources()
     yield
     with contextlib.suppress(AssertionError):

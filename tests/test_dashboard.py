@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import aps
 from aps import stats
+from aps.access import Access
 from aps.address import parse
 from aps.dashboard import diagnosis, history
 from aps.dashboard import snapshot as s
@@ -36,7 +37,7 @@ async def watch(nothing_leaks):
     async with contextlib.AsyncExitStack() as stack:
 
         async def watch(job):
-            watcher = await stack.enter_async_context(Watcher(parse(job.address)))
+            watcher = await stack.enter_async_context(Watcher(parse(job.address), Access()))
 
             async def meets(condition):
                 await asyncio.sleep(0.05)
@@ -162,7 +163,7 @@ async def test_a_dead_lead_is_no_job_that_never_started(family):
 
 async def test_it_follows_one_named_server_into_another_job(serve):
     port = free_port()
-    async with Watcher(parse(f"127.0.0.1:{port}")) as watcher:
+    async with Watcher(parse(f"127.0.0.1:{port}"), Access()) as watcher:
         for _ in range(2):
             lead, other = await serve(port=port), await serve()
             await lead.join(zeros(4), address=(address := f"{lead.address},{other.address}"))

@@ -71,7 +71,7 @@ class World:
                 store.applied += 1
             elif self.random.random() < 0.3:
                 self.lead.hear(
-                    m.Following(store.index, 0, [], store.hold_ups(), store.cut_report())
+                    m.Following(store.index, 0, [], store.hold_ups(), store.cut.report())
                 )
             yield
 

@@ -67,7 +67,7 @@ async def test_it_recovers_from_no_job_a_dead_server_and_a_lost_connection(famil
     server.kill()
     await says(page, "#summary", f"Server {address} is unreachable")
     await server_process(family, f"--port={ports[0]}")
-    await says(page, "#events", "this is a new job")
+    await says(page, "#events", "The servers have restarted")
     await says(page, "#summary", "no worker has joined")
 
 

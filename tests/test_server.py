@@ -34,7 +34,7 @@ from tests.support.wire import wire
 async def test_junk_closes_its_own_connection_only(serve, monkeypatch, junk):
     job, param = await serve(), zeros(4)
     ps = await job.join(param, ones(4), optimizer=aps.Add())
-    monkeypatch.setattr("aps.caller.GREETING_SECONDS", 0.3)
+    monkeypatch.setattr("aps.limits.GREETING_SECONDS", 0.3)
     async with wire(job.address) as stranger:
         stranger.send(junk)
         await stranger.closed()

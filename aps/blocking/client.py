@@ -16,8 +16,8 @@ from aps.protocol.frames import ASSIGN, GRAD
 class Client(Facade):
     """`aps.Client`, with the same options and methods.
 
-    `send_grad`, `send_param` and `recv_param` only queue, and `wait()` completes them.
-    Everything else blocks and returns its value.
+    `send_grad`, `send_param`, `recv_param` and `checkpoint` only queue, and `wait()` completes
+    them. Everything else blocks and returns its value.
     """
 
     def __init__(self, param: Any, grad: Any = None, **options: Any) -> None:

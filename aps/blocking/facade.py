@@ -48,6 +48,10 @@ class Facade:
     def barrier(self) -> None:
         self._call(self._inner.barrier)
 
+    def checkpoint(self) -> None:
+        self._member.running()
+        self._queue(self._inner.checkpoint)
+
     def report(self, **numbers: Any) -> None:
         self._inner.report(**numbers)
 

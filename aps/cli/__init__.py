@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from aps.cli import bench, dashboard, demo, run, serve, status, stop
+from aps.cli import bench, checkpoint, dashboard, demo, export, run, serve, status, stop
 from aps.errors import ApsError
 
 
@@ -25,7 +25,9 @@ def main() -> None:
     app.command()(serve.serve)
     app.command()(status.status)
     app.command()(dashboard.dashboard)
+    app.command()(checkpoint.checkpoint)
     app.command()(stop.stop)
+    app.command()(export.export)
     app.command()(bench.bench)
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no child is left behind
         if signal.getsignal(number) is not signal.SIG_IGN:

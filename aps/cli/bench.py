@@ -7,12 +7,14 @@ from enum import StrEnum
 from typing import Annotated
 
 import typer
+import uvloop
 
 from aps import limits
 from aps.address import parse
 from aps.bench import Plan, measure
 from aps.cli import server_options as option
 from aps.cluster import LocalCluster
+from aps.discovery.directory import Directory
 
 
 class Optimizer(StrEnum):
@@ -50,9 +52,15 @@ def bench(
     with contextlib.ExitStack() as stack:
         if address is None:
             address = stack.enter_context(LocalCluster(servers, device=device)).address
-        servers, table = len(parse(address)), f"bench-{secrets.token_hex(4)}"
+        servers, table = uvloop.run(_count(address)), f"bench-{secrets.token_hex(4)}"
         result = measure(Plan(address, table, size, workers, optimizer, seconds, check_finite))
     setting = {"peer": "aps", "transport": transport, "size": size, "servers": servers}
     print(json.dumps(setting | {"workers": workers, "optimizer": optimizer} | result))
     if not result["verified"]:
         raise typer.Exit(1)
+
+
+async def _count(address: str) -> int:
+    with contextlib.closing(Directory(parse(address))) as directory:
+        await directory.open(timeout=30)
+        return len(directory.places)

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -13,12 +13,13 @@ from typing import Annotated
 import typer
 import uvloop
 
-from aps.address import Address, parse
+from aps.access import Access, presenting
+from aps.address import Where, is_loopback, parse
 from aps.cli import job_options, server_options
-from aps.dashboard.launch import url_of
+from aps.dashboard.launch import keyed, url_of
 from aps.errors import UsageError
 from aps.processes import allow_many_connections, when_orphaned
-from aps.transport.tcp import listen
+from aps.transport.listener import listen
 
 TIMEOUT = 3.0
 
@@ -32,6 +33,8 @@ def dashboard(
         typer.Option(metavar="NAME", help="Another name that browsers may use. May be repeated."),
     ] = None,
     insecure: server_options.Insecure = False,
+    tls_cert: server_options.TlsCert = None,
+    tls_key: server_options.TlsKey = None,
     save: Annotated[
         Path | None,
         typer.Option(
@@ -46,17 +49,22 @@ def dashboard(
     logging.basicConfig(format="aps: %(message)s")
     if save:
         return _save(address, save)
-    servers = parse(address)
+    access, certificate = Access.of(where := parse(address)), presenting(tls_cert, tls_key)
     allow_many_connections()
     with listen(host, port) if inherited is None else socket.socket(fileno=inherited) as sock:
-        if not insecure and not ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
+        if not (is_loopback(sock.getsockname()[0]) or access.token or insecure):
             raise UsageError(
                 f"anyone who can reach {host} could read this job's names and metrics; "
-                "pass --insecure if you trust this network, or use an SSH tunnel"
+                "set APS_TOKEN, use an SSH tunnel, or pass --insecure if you trust this network"
             )
-        print(f"dashboard at {url_of(sock)}", flush=True)
+        print(
+            f"dashboard at {keyed(url_of(sock, secure=bool(certificate)), access.token)}",
+            flush=True,
+        )
         with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
-            uvloop.run(_serve(servers, sock, [host, *(allow_host or ())], parent))
+            uvloop.run(
+                _serve(where, access, sock, certificate, [host, *(allow_host or ())], parent)
+            )
     return None
 
 
@@ -64,22 +72,27 @@ def _save(address: Sequence[str], path: Path) -> None:
     from aps.dashboard import report
 
     if address[0].strip().startswith(("http://", "https://")):
-        run = uvloop.run(report.run_of_dashboard(address[0]))
+        run = uvloop.run(report.run_of_dashboard(address[0], Access.of(None)))
     else:
-        run = uvloop.run(report.run_of_job(parse(address), TIMEOUT))
+        run = uvloop.run(report.run_of_job(where := parse(address), Access.of(where), TIMEOUT))
     report.save(run, path)
     print(f"saved {path}")
 
 
 async def _serve(
-    servers: Sequence[Address], sock: socket.socket, names: list[str], parent: int | None
+    where: Where,
+    access: Access,
+    sock: socket.socket,
+    certificate: ssl.SSLContext | None,
+    names: list[str],
+    parent: int | None,
 ) -> None:
     from aps.dashboard.app import serve
     from aps.dashboard.watcher import Watcher
 
-    watcher = Watcher(servers, TIMEOUT)
-    watcher.url = url_of(sock)
-    serving = asyncio.create_task(serve(watcher, sock, names))
+    watcher = Watcher(where, access, TIMEOUT)
+    watcher.url = url_of(sock, secure=bool(certificate))
+    serving = asyncio.create_task(serve(watcher, sock, names, access.token, certificate))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
     orphaned = asyncio.create_task(when_orphaned(parent, serving.cancel))
     await serving

@@ -37,7 +37,7 @@ def demo(
         f"Training on {len(training.labels):,} handwritten digits, "
         f"with {SERVERS} servers and {WORKERS} workers"
     )
-    with LocalCluster(SERVERS) as cluster, launched(cluster.address) as url:
+    with LocalCluster(SERVERS) as cluster, launched({"APS_ADDRESS": cluster.address}) as url:
         console.print(f"Dashboard: {url}")
         accuracy, updates = _train(cluster.address, held_out, console)
         seconds = time.monotonic() - began

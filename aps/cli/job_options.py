@@ -5,6 +5,6 @@ from typing import Annotated
 import typer
 
 Job = Annotated[
-    list[str], typer.Argument(envvar="APS_ADDRESS", help="The job's servers: HOST:PORT,…")
+    list[str], typer.Argument(envvar="APS_ADDRESS", help="HOST:PORT,… or etcd://HOST:PORT/JOB")
 ]
 Timeout = Annotated[float, typer.Option(min=0.1, help="Seconds to try each server for.")]

@@ -1,8 +1,9 @@
 """aps run"""
 
 import contextlib
+import os
+import secrets
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +11,13 @@ import typer
 import uvloop
 
 from aps import limits
-from aps.address import parse_one, reachable
+from aps.access import Access, sharing
+from aps.address import parse, parse_one, reachable, spelled
 from aps.cli import server_options as option
 from aps.crew import Crew
 from aps.dashboard.launch import launched
 from aps.errors import ApsError, UsageError
-from aps.processes import Family, first_failure, start_servers
+from aps.processes import SAVING_SECONDS, Family, first_failure, start_servers
 
 
 def run(
@@ -39,12 +41,19 @@ def run(
     evict_after: option.EvictAfter = 30.0,
     exit_when_done: option.ExitWhenDone = False,
     insecure: option.Insecure = False,
+    tls_cert: option.TlsCert = None,
+    tls_key: option.TlsKey = None,
+    checkpoint_dir: option.CheckpointDir = None,
+    checkpoint_every: option.CheckpointEvery = None,
+    join: option.Join = None,
+    shards: option.Shards = None,
+    backups: option.Backups = 0,
 ) -> None:
     """Start servers and a dashboard here, and run COMMAND once per worker.
 
-    Each worker gets APS_ADDRESS, APS_RANK and APS_WORKERS. Servers take ports from --port
-    upward. If a worker fails and has no restarts left, the rest are ended and its status is this
-    command's.
+    Each worker gets APS_ADDRESS, APS_TOKEN, APS_RANK and APS_WORKERS. Servers take ports from
+    --port upward. If a worker fails and has no restarts left, the rest are ended and its status is
+    this command's.
     """
     if not shutil.which(command[0]):
         raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
@@ -54,33 +63,52 @@ def run(
         raise UsageError("--report saves the dashboard's page, so drop --no-dashboard")
     if report and (report.expanduser().is_dir() or not report.expanduser().parent.is_dir()):
         raise UsageError(f"can't write {report}; give --report a file in a folder that exists")
-    shared = [f"--host={host}", f"--device={device}", f"--evict-after={evict_after}"]
+    valued = {
+        "host": host, "device": device, "evict-after": evict_after, "advertise": advertise,
+        "max-memory": max_memory, "tls-cert": tls_cert, "tls-key": tls_key,
+        "checkpoint-dir": checkpoint_dir, "checkpoint-every": checkpoint_every, "join": join,
+        "shards": shards or (join and max(servers // (1 + backups), 1)), "backups": backups,
+    }  # fmt: skip
+    shared = [f"--{name}={value}" for name, value in valued.items() if value is not None]
     shared += [f"--plugin={name}" for name in plugin or ()]
-    shared += [f"--advertise={advertise}"] * bool(advertise)
-    shared += [f"--max-memory={max_memory}"] * bool(max_memory)
     shared += ["--insecure"] * insecure
     shared += ["--exit-when-done"] * (exit_when_done and not max_restarts)  # or they might go early
     each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
-    with Family() as shards, contextlib.ExitStack() as finale:
-        address = ",".join(str(reachable(parse_one(a))) for a in start_servers(shards, each))
-        typer.echo(f"aps: the job is at {address}", err=True)
+    env = _access(insecure, tls_cert)
+    family = Family(SAVING_SECONDS) if checkpoint_dir else Family()
+    with family, contextlib.ExitStack() as finale:
+        listening = [str(reachable(parse_one(a))) for a in start_servers(family, each, env)]
+        env["APS_ADDRESS"], started = join or ",".join(listening), family.children
+        typer.echo(f"aps: the job is at {spelled(where := parse(env['APS_ADDRESS']))}", err=True)
+        if token := env["APS_TOKEN"]:
+            finale.enter_context(sharing(token, where))
         if dashboard:
-            url = finale.enter_context(launched(address, dashboard_port))
+            url = finale.enter_context(launched(env, dashboard_port))
             typer.echo(f"aps: its dashboard is at {url}", err=True)
             if report:
                 finale.callback(_save, url, report)
-        with Crew(command, workers, {"APS_ADDRESS": address}, max_restarts) as crew:
-            failure = crew.wait(partial(first_failure, "server", shards))
-    if failure:
+        with Crew(command, workers, env, max_restarts) as crew:
+            failure = crew.wait(lambda: None if backups else first_failure("server", started))
+        unsaved = [server for server in started if checkpoint_dir and server.poll() is None]
+    if failure := failure or first_failure("server", unsaved):
         typer.echo(f"aps: {failure.text}, so the job was ended", err=True)
         raise typer.Exit(failure.status)
+
+
+def _access(insecure: bool, certificate: Path | None) -> dict[str, str]:
+    """The variables that let the job's processes in."""
+    token = Access.of(None).token or ("" if insecure else secrets.token_urlsafe())
+    authority = certificate and (
+        os.environ.get("APS_TLS_CA") or certificate.expanduser().absolute()
+    )
+    return {"APS_TOKEN": token, "APS_TLS_CA": str(authority or "")}
 
 
 def _save(url: str, path: Path) -> None:
     from aps.dashboard.report import run_of_dashboard, save
 
     try:
-        save(uvloop.run(run_of_dashboard(url)), path)
+        save(uvloop.run(run_of_dashboard(url, Access())), path)
         typer.echo(f"aps: saved {path}", err=True)
     except ApsError as error:  # the job's own outcome matters more
         typer.echo(f"aps: {error}", err=True)

@@ -12,8 +12,10 @@ import typer
 import uvloop
 
 from aps import limits, plugins
+from aps.access import Access, presenting, trusting
+from aps.address import parse_etcd
 from aps.cli import server_options as option
-from aps.errors import ApsError
+from aps.errors import ApsError, UsageError
 from aps.processes import READY, allow_many_connections, when_orphaned
 
 if TYPE_CHECKING:
@@ -30,6 +32,13 @@ def serve(
     evict_after: option.EvictAfter = 30.0,
     exit_when_done: option.ExitWhenDone = False,
     insecure: option.Insecure = False,
+    tls_cert: option.TlsCert = None,
+    tls_key: option.TlsKey = None,
+    checkpoint_dir: option.CheckpointDir = None,
+    checkpoint_every: option.CheckpointEvery = None,
+    join: option.Join = None,
+    shards: option.Shards = None,
+    backups: option.Backups = 0,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run one shard server. It prints `serving on HOST:PORT` once it is ready."""
@@ -38,6 +47,14 @@ def serve(
     logging.basicConfig(format="%(asctime)s aps: %(message)s", datefmt="%H:%M:%S")
     allow_many_connections()
     try:
+        if checkpoint_every and not checkpoint_dir:
+            raise UsageError("--checkpoint-every needs --checkpoint-dir too")
+        if not join and (shards or backups):
+            raise UsageError("--shards and --backups need --join etcd://HOST:PORT/JOB too")
+        if join and not shards:
+            raise UsageError("--join needs --shards too, to say how many the job has")
+        certificate, access = presenting(tls_cert, tls_key), Access.of(None)
+        every = limits.CHECKPOINT_SECONDS if checkpoint_every is None else checkpoint_every
         with contextlib.redirect_stdout(sys.stderr):  # the first line out must be ours
             rules = [rule for name in dict.fromkeys(plugin or ()) for rule in plugins.load(name)]
         server = Server(
@@ -50,6 +67,13 @@ def serve(
             evict_after=limits.number("--evict-after", evict_after),
             exit_when_done=exit_when_done,
             insecure=insecure,
+            access=Access(access.token, (access.tls or trusting(tls_cert)) if tls_cert else None),
+            certificate=certificate,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=limits.number("--checkpoint-every", every),
+            join=parse_etcd(join) if join else None,
+            shards=shards or 1,
+            backups=backups,
         )
         uvloop.run(_run(server, parent))
     except ApsError as error:

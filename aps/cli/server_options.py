@@ -1,9 +1,12 @@
 """The options of `aps serve`, which `aps run` takes too."""
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from aps import limits
 
 UNITS = "kmgt"
 
@@ -45,5 +48,22 @@ ExitWhenDone = Annotated[
     bool, typer.Option("--exit-when-done", help="Exit once every worker has come and gone.")
 ]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Listen beyond loopback, for anyone who can connect.")
+    bool, typer.Option("--insecure", help="Listen beyond loopback with no APS_TOKEN.")
 ]
+TlsCert = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Speak only TLS, with this PEM.")
+]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if that is apart.")]
+CheckpointDir = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Restore from here, and save here.")
+]
+CheckpointEvery = Annotated[
+    float | None, typer.Option(min=0, metavar="SECONDS", help="0 means never.  [default: 600]")
+]
+Join = Annotated[
+    str | None, typer.Option(metavar="etcd://HOST:PORT/JOB", help="Take a place in this job.")
+]
+Shards = Annotated[
+    int | None, typer.Option(min=1, max=limits.SERVERS, help="How many that job has.")
+]
+Backups = Annotated[int, typer.Option(min=0, max=1, help="How many each of those has.")]

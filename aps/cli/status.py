@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -10,7 +9,8 @@ import typer
 import uvloop
 
 from aps import limits
-from aps.address import Address, parse
+from aps.access import Access, dashboard_key
+from aps.address import Where, parse
 from aps.cli import job_options as option
 
 
@@ -27,7 +27,7 @@ def status(
         uvloop.run(_show(parse(address), limits.number("--timeout", timeout), as_json, watch))
 
 
-async def _show(servers: Sequence[Address], timeout: float, as_json: bool, watch: bool) -> None:
+async def _show(where: Where, timeout: float, as_json: bool, watch: bool) -> None:
     from rich.console import Console
 
     from aps.dashboard.terminal import rendered
@@ -36,13 +36,15 @@ async def _show(servers: Sequence[Address], timeout: float, as_json: bool, watch
     console = Console()
     if not console.is_terminal:
         console.width = 200  # so that grep finds a row whole
-    async with Watcher(servers, timeout) as watcher:
+    async with Watcher(where, access := Access.of(where), timeout) as watcher:
         snapshots = watcher.follow()
         for count in itertools.count() if watch else [0]:
             snapshot = await (anext(snapshots) if watch else watcher.glance())
             if as_json:
                 print(msgspec.json.encode(snapshot).decode(), flush=True)
                 continue
+            if snapshot.dashboard and access.token:
+                snapshot.dashboard += f"{dashboard_key(access.token)}/"
             with console:  # in one write, so that it doesn't flicker
                 if watch and console.is_terminal:
                     console.clear()

@@ -1,14 +1,24 @@
 """aps stop"""
 
+from typing import Annotated
+
+import typer
 import uvloop
 
-from aps.address import parse
+from aps.access import Access
+from aps.address import parse, spelled
 from aps.cli import job_options as option
-from aps.monitor import stop_servers
+from aps.errands import stop_job
 
 
-def stop(address: option.Job, timeout: option.Timeout = 5.0) -> None:
-    """Stop a job's servers."""
-    servers = parse(address)
-    uvloop.run(stop_servers(servers, timeout))
-    print(f"stopped {','.join(map(str, servers))}")
+def stop(
+    address: option.Job,
+    timeout: option.Timeout = 5.0,
+    force: Annotated[
+        bool, typer.Option("--force", help="Don't save, and clear the job's records from etcd.")
+    ] = False,
+) -> None:
+    """Save a job, if it keeps checkpoints, and stop its servers."""
+    where = parse(address)
+    uvloop.run(stop_job(where, Access.of(where), timeout, force=force))
+    print(f"stopped {spelled(where)}")

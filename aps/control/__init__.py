@@ -2,5 +2,6 @@
 
 `lead` takes requests and the passing of time, and gives answers and numbered events. `group`
 ranks workers and holds their barriers, `catalog` elects each table's initialiser, `cuts` runs
-snapshots, `controller` hands out batches, and `waits` says who is waiting for whom.
+snapshots and `saves` checkpoints, `controller` hands out batches, and `waits` says who is waiting
+for whom. `image` is all that as plain data.
 """

@@ -29,8 +29,19 @@ class Catalog:
         self.entries: dict[str, Entry] = {}
         self._by_id: dict[int, Entry] = {}
         self._loads = [0] * servers  # elements of whole tables
-        self._made = 0
+        self.made = 0
         self._decide = decide
+
+    @property
+    def ready(self) -> list[int]:
+        return [entry.id for entry in self.entries.values() if not entry.initialiser]
+
+    def adopt(self, entry: Entry) -> None:
+        """Take in a table that the shards have already."""
+        self.entries[entry.table.name] = self._by_id[entry.id] = entry
+        self.made = max(self.made, entry.id)
+        if entry.home is not None:
+            self._loads[entry.home] += entry.table.layout.size
 
     def attach(self, session: int, table: m.Table, *, readonly: bool) -> m.Attached | None:
         """The table, if it is ready or this session is to initialise it. None means wait."""
@@ -80,8 +91,8 @@ class Catalog:
 
     def _declare(self, session: int, table: m.Table) -> Entry:
         limits.at_most(len(self.entries) + 1, limits.TABLES, "tables", "put tensors in a dict")
-        self._made += 1
-        entry = Entry(self._made, table, session, None)
+        self.made += 1
+        entry = Entry(self.made, table, session, None)
         if table.whole:
             entry.home = self._loads.index(min(self._loads))
             self._loads[entry.home] += table.layout.size

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from aps.errors import MismatchError
@@ -24,6 +25,16 @@ class Seat:
     told: m.Told | None = None  # that order, for a request that is repeated
 
 
+SeatImage = tuple[bool, int, int, int | None, int | None, int, m.Told | None]
+
+
+class Image(Struct, frozen=True):
+    state: m.PlanState
+    seats: dict[int, SeatImage] = {}
+    first: int | None = None  # the batch that its rate counts from
+    seconds: float = 0.0
+
+
 class Controller:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -33,6 +44,44 @@ class Controller:
         self._returned: deque[range] = deque()
         self._validations: deque[int] = deque()
         self._seconds = 0.0
+
+    @classmethod
+    def of(cls, image: Image) -> "Controller":
+        state, self = image.state, cls(image.state.plan)
+        self._returned = deque(range(*each) for each in state.returned)
+        self._validations, self._given = deque(state.validations), state.given
+        self.seats = {s: Seat(x[0], range(x[1], x[2]), *x[3:]) for s, x in image.seats.items()}
+        undone = [*self._returned, *(seat.batches for seat in self.seats.values())]
+        self._done = state.given - sum(map(len, undone))
+        self._first, self._seconds = (
+            self._done if image.first is None else image.first,
+            image.seconds,
+        )
+        return self
+
+    def image(self, group: str) -> Image:
+        returned = [(each.start, each.stop) for each in self._returned]
+        state = m.PlanState(group, self.plan, self._given, returned, list(self._validations))
+        seats = {
+            s: (
+                x.adjust,
+                x.batches.start,
+                x.batches.stop,
+                x.validating,
+                x.request,
+                x.number,
+                x.told,
+            )
+            for s, x in self.seats.items()
+        }
+        return Image(state, seats, self._first, self._seconds)
+
+    def saved(self, group: str) -> m.PlanState:
+        """As it would be if every worker were lost now."""
+        twin = Controller.of(self.image(group))
+        for session in self.seats:
+            twin.dismiss(session)
+        return twin.image(group).state
 
     @property
     def finished(self) -> bool:

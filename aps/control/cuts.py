@@ -9,6 +9,8 @@ HOLD_SECONDS = 1.0  # without progress, while writers are held back
 READ_SECONDS = 5.0  # without progress, while a snapshot is kept
 PAUSES = 0.1, 4.0  # before trying again: the first, and the longest
 
+ALL = 0  # in the place of a table, for a checkpoint
+
 Asker = tuple[int, int]  # session, request
 
 
@@ -18,13 +20,17 @@ class Cut:
     table: int
     askers: list[Asker]
     reports: dict[int, m.CutReport] = field(default_factory=dict)  # by server
-    owed: dict[int, int] | None = None
+    marking: bool = False
+    versions: dict[int, int] = field(default_factory=dict)  # by table, once it is taken
     taken: m.Taken | None = None
     idle: float = 0.0
 
 
 class Cuts:
-    """`settling(table)` says whether it has workers, who will bring its shards to one round."""
+    """`settling(table)` says whether it has workers, who will bring its shards to one round.
+
+    `hold(cut, table)` gives the event that begins a cut.
+    """
 
     def __init__(
         self,
@@ -32,14 +38,26 @@ class Cuts:
         decide: Callable[[m.Event], int],
         answer: Callable[[int, int, m.Message], None],
         settling: Callable[[int], bool],
+        hold: Callable[[int, int], m.Hold],
     ) -> None:
         self._servers, self._decide, self._answer = servers, decide, answer
-        self._settling = settling
+        self.made = 0
+        self._settling, self._hold = settling, hold
         self._asking: dict[Asker, int] = {}  # the table
         self._cut: Cut | None = None
-        self._made = 0
         self._now = 0.0
         self._retries: dict[int, tuple[float, float, str]] = {}  # by table: when, pause, why
+
+    @property
+    def versions(self) -> dict[int, int]:
+        return self._cut.versions if self._cut else {}
+
+    def abandon(self) -> None:
+        """A shard has lost its part of the cut."""
+        if (cut := self._cut) and not cut.taken:
+            self._retry(cut, "a server that has failed over")
+        elif cut:
+            self._end()
 
     def ask(self, session: int, request: int, table: int) -> None:
         if not self._cut or (session, request) not in self._cut.askers:
@@ -64,23 +82,27 @@ class Cuts:
             moved = server not in cut.reports or report.progress != cut.reports[server].progress
             cut.reports[server], cut.idle = report, 0.0 if moved else cut.idle
         reports = cut.reports.values()
-        if cut.owed is None and len(reports) == self._servers:
-            cut.owed = {}
-            for session, last in (pair for report in reports for pair in report.begun.items()):
-                cut.owed[session] = max(cut.owed.get(session, 0), last)
-            self._decide(m.Mark(cut.owed))
-        elif cut.owed is not None and not cut.taken and all(report.marked for report in reports):
-            self._take(cut, [report.state for report in reports if report.state])
+        if not cut.marking and len(reports) == self._servers:
+            cut.marking = True
+            self._decide(m.Mark(_owed(reports)))
+        elif cut.marking and not cut.taken and all(report.marked for report in reports):
+            states: dict[int, list[m.ShardState]] = {}
+            for table, state in (pair for report in reports for pair in report.states.items()):
+                states.setdefault(table, []).append(state)
+            self._take(cut, states)
 
     def tick(self, seconds: float) -> None:
         self._now += seconds
         if cut := self._cut:
             cut.idle += seconds
-            if cut.taken and cut.idle > READ_SECONDS:
+            if cut.taken and cut.table != ALL and cut.idle > READ_SECONDS:
                 self._end()
             elif not cut.taken and cut.idle > HOLD_SECONDS:
                 self._retry(cut, "a write that has stalled part of the way")
         self._begin()
+
+    def retried(self, table: int) -> bool:
+        return table in self._retries
 
     def waiting(self, session: int) -> str | None:
         """What keeps the session from its snapshot."""
@@ -98,21 +120,24 @@ class Cuts:
             if table not in self._retries or self._retries[table][0] <= self._now:
                 askers = [asker for asker, wanted in self._asking.items() if wanted == table]
                 self._asking = {a: t for a, t in self._asking.items() if t != table}
-                self._made = self._made % 2**31 + 1
-                self._cut = Cut(self._made, table, askers)
-                self._decide(m.Hold(self._made, table))
+                self.made = self.made % 2**31 + 1
+                self._cut = Cut(self.made, table, askers)
+                self._decide(self._hold(self.made, table))
                 return
 
-    def _take(self, cut: Cut, states: list[m.ShardState]) -> None:
-        if _broken(states):
+    def _take(self, cut: Cut, states: dict[int, list[m.ShardState]]) -> None:
+        uneven = [t for t, parts in states.items() if len({part.rounds for part in parts}) > 1]
+        # No whole send_param may ever come, so a checkpoint takes a torn table as it is.
+        if cut.table != ALL and _broken(states[cut.table]):
             self._retry(cut, "a whole send_param, since the last was cut short")
-        elif len({state.rounds for state in states}) > 1 and self._settling(cut.table):
+        elif any(map(self._settling, uneven)):
             self._retry(cut, "a round that has closed on only some shards")
         else:
             self._retries.pop(cut.table, None)
-            versions = [state.version for state in states]
+            cut.versions = {t: min(part.version for part in parts) for t, parts in states.items()}
+            versions = [part.version for parts in states.values() for part in parts]
             cut.taken, cut.idle = m.Taken(cut.number, min(versions), sum(versions)), 0.0
-            for asker in cut.askers:
+            for asker in cut.askers.copy():
                 self._answer(*asker, cut.taken)
 
     def _retry(self, cut: Cut, obstacle: str) -> None:
@@ -126,6 +151,14 @@ class Cuts:
         self._cut = None
         self._decide(m.Uncut())
         self._begin()
+
+
+def _owed(reports: Collection[m.CutReport]) -> dict[int, dict[int, int]]:
+    owed: dict[int, dict[int, int]] = {}
+    for table, begun in (pair for report in reports for pair in report.begun.items()):
+        latest = owed.setdefault(table, {})
+        latest |= {session: max(latest.get(session, 0), last) for session, last in begun.items()}
+    return owed
 
 
 def _broken(states: Collection[m.ShardState]) -> bool:

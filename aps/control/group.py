@@ -44,7 +44,7 @@ class Group:
         self.barriers = 0  # passed so far
         self.waiting: set[tuple[int, int]] = set()  # (session, request) at the next barrier
         self.announced = Standing()  # what its members were last told
-        self._seen: dict[int, int] = {}  # by rank, how many workers it expected
+        self.seen: dict[int, int] = {}  # by rank, how many workers it expected
 
     @property
     def workers(self) -> list[Member]:
@@ -52,12 +52,12 @@ class Group:
 
     @property
     def expected(self) -> int:
-        return max(self._seen.values(), default=0)
+        return max(self.seen.values(), default=0)
 
     @property
     def missing(self) -> int:
         """How many of the expected workers have never joined."""
-        return max(self.expected - len(self._seen), 0)
+        return max(self.expected - len(self.seen), 0)
 
     @property
     def size(self) -> int:
@@ -89,12 +89,12 @@ class Group:
         taken = {worker.rank for worker in self.workers}
         if rank is None or rank in taken:
             # While some are missing, a newcomer is one of them, rather than a replacement.
-            taken |= set(self._seen) if self.missing else set()
+            taken |= set(self.seen) if self.missing else set()
             rank = next(free for free in itertools.count() if free not in taken)
         member.rank, member.barrier = rank, self.barriers
-        member.displaced = self._seen.get(rank)
+        member.displaced = self.seen.get(rank)
         # Once a barrier has been passed, only the live workers are waited for.
-        self._seen[rank] = max(self._seen.get(rank, 0), 0 if self.barriers else expected)
+        self.seen[rank] = max(self.seen.get(rank, 0), 0 if self.barriers else expected)
         self.members[member.session] = member
 
     def remove(self, member: Member, *, refused: bool) -> None:
@@ -102,12 +102,12 @@ class Group:
         self.waiting = {asker for asker in self.waiting if asker[0] != member.session}
         self.dismiss(member)
         if refused and member.rank is not None and not self.barriers:  # as if it had never come
-            self._seen.pop(member.rank, None)
+            self.seen.pop(member.rank, None)
             if member.displaced is not None:
-                self._seen[member.rank] = member.displaced
+                self.seen[member.rank] = member.displaced
         if not self.missing and all(m.rank is None for m in self.members.values()):
             # The next workers to come are a new crew, with a first barrier of their own.
-            self.barriers, self._seen = 0, {}
+            self.barriers, self.seen = 0, {}
 
     def controller(self, plan: Plan) -> Controller:
         for controller in self.controllers:

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from aps import limits
 from aps.consistency import Async
 from aps.control.catalog import Catalog
-from aps.control.cuts import Cuts
+from aps.control.cuts import ALL, Cuts
 from aps.control.group import Group, Member
+from aps.control.saves import SAVER, Saves
 from aps.control.waits import Waits
 from aps.errors import ApsError, ProtocolError
 from aps.protocol import messages as m
@@ -20,6 +21,7 @@ from aps.protocol.job import evicted
 from aps.protocol.reports import Stall
 
 GRACE_SECONDS = 0.5  # for a lost connection to come back, before the others go on without it
+LAST_CALL_SECONDS = 3.0  # for writes to end before a final checkpoint, or lose their sessions
 
 Answer = tuple[int, int, m.Message]  # session, request (0 for a notice), body
 
@@ -31,9 +33,11 @@ class Lead:
         self.on_news: Callable[[str, Member, str], None] = lambda news, member, reason: None
         self._events: list[m.Event] = []
         self._answers: list[Answer] = []
-        self._decided = 0
-        self._catalog = Catalog(servers, self._decide)
-        self._cuts = Cuts(servers, self._decide, self._send, self._settling)
+        self.decided = 0
+        self.catalog = Catalog(servers, self._decide)
+        self.cuts = Cuts(servers, self._decide, self._send, self._settling, self._hold)
+        self.saves = Saves(servers, self.cuts, self._decide, self._send, self._any_tables)
+        self._epochs: dict[int, int] = {}  # by server
         self._waits = Waits(self.members)
         self._attaching: dict[tuple[int, int], m.Attach | m.Find] = {}  # by (session, request)
         self._exit_when_done = exit_when_done
@@ -43,6 +47,10 @@ class Lead:
         taken = self._events, self._answers
         self._events, self._answers = [], []
         return taken
+
+    def take_over(self) -> None:
+        """Go on from where another lead stopped. Clients ask again whatever it hadn't answered."""
+        self._decide(m.Uncut())
 
     def request(self, session: int, number: int, body: m.Message) -> None:
         try:
@@ -62,13 +70,13 @@ class Lead:
         for (session, _), body in self._attaching.items():
             if session == member.session:
                 name = body.name if isinstance(body, m.Find) else body.table.name
-                entry = self._catalog.entries.get(name)
+                entry = self.catalog.entries.get(name)
                 initialiser = self.members.get(entry.initialiser or 0) if entry else None
                 who = initialiser.name if initialiser else "a worker"
-                first = None if entry else next(iter(self._catalog.entries), None)
+                first = None if entry else next(iter(self.catalog.entries), None)
                 hint = f" (the job's first is {first!r})" if first else ""
                 return f"for {who} to initialise table {name!r}{hint}"
-        if obstacle := self._cuts.waiting(member.session):
+        if obstacle := self.cuts.waiting(member.session):
             return f"to take a snapshot, for {obstacle}"
         return self._waits.of(member)
 
@@ -77,9 +85,14 @@ class Lead:
 
     def hear(self, report: m.Following) -> None:
         """Take a shard's news, the lead's own included."""
+        if report.epoch > self._epochs.setdefault(report.instance, report.epoch):
+            self._epochs[report.instance] = report.epoch
+            self.cuts.abandon()
+            self.saves.interrupt()
         self._waits.hear(report.instance, report.hold_ups)
         if report.cut:
-            self._cuts.hear(report.instance, report.cut)
+            self.cuts.hear(report.instance, report.cut)
+        self.saves.hear(report)
 
     def connected(self, session: int) -> None:
         if member := self.members.get(session):
@@ -94,7 +107,11 @@ class Lead:
             member.disconnected = 0.0
 
     def tick(self, seconds: float) -> None:
-        self._cuts.tick(seconds)
+        self.cuts.tick(seconds)
+        self.saves.tick(seconds, training=any(group.workers for group in self.groups.values()))
+        if self.saves.keeping_exit() > LAST_CALL_SECONDS and self.cuts.retried(ALL):
+            for session in list(self.members):
+                self.end(session, "the job is stopping, and a write held up its checkpoint")
         for group in self.groups.values():
             for controller in group.controllers:
                 controller.tick(seconds)
@@ -115,13 +132,13 @@ class Lead:
         refused = bool(leave and leave.refused)
         self._decide(m.Ended(session, reason))
         self._attaching = {key: t for key, t in self._attaching.items() if key[0] != session}
-        self._catalog.forget(session)
-        self._cuts.release(session)
+        self.catalog.forget(session)
+        self.cuts.release(session)
         self._retry_attaching()
         group = member.group
         group.remove(member, refused=refused)
         self._regroup(group)
-        if not (group.members or group.missing or self._catalog.has_tables(group.name)):
+        if not (group.members or group.missing or self.catalog.has_tables(group.name)):
             del self.groups[group.name]
         if self._exit_when_done and member.rank is not None and not refused and self._done():
             self._decide(m.Stopped())
@@ -132,20 +149,23 @@ class Lead:
         match body:
             case m.Join():
                 return self._joined(member or self._admit(session, body))
+            case m.Save():
+                self.saves.ask((session, number))
+                return None
             case m.Leave():
                 self.end(session, "it left", body)
-                return m.Done(self._decided)
+                return m.Done(self.decided)
             case _ if not member:
                 raise evicted()
             case m.Attach() | m.Find():
                 return self._attach(member, number, body)
             case m.Snapshot():
-                if self._catalog.entry(body.table).initialiser:
+                if self.catalog.entry(body.table).initialiser:
                     raise ProtocolError(f"table number {body.table} has no values yet")
-                self._cuts.ask(session, number, body.table)
+                self.cuts.ask(session, number, body.table)
                 return None
             case m.Release():
-                return m.Released(self._cuts.release(session, body.cut))
+                return m.Released(self.cuts.release(session, body.cut))
             case _ if member.rank is None:
                 raise ProtocolError(f"a reader can't send {type(body).__name__}")
         return self._answer_worker(member, number, body)
@@ -154,14 +174,14 @@ class Lead:
         session, group = member.session, member.group
         match body:
             case m.Initialised():
-                event = self._catalog.initialised(session, body)
+                event = self.catalog.initialised(session, body)
                 self._retry_attaching()
                 return m.Done(event)
             case m.Configure() | m.Default() | m.Equip():
                 if number > member.configured:  # a repeat must not undo a later change
                     member.configured = number
                     self._change(group, body)
-                return m.Done(self._decided)
+                return m.Done(self.decided)
             case m.Barrier() if body.number <= group.barriers:
                 return m.Done(self._roster_event(group))
             case m.Barrier():
@@ -215,31 +235,31 @@ class Lead:
 
     def _roster_event(self, group: Group) -> int:
         """What a worker must see on every shard before its next round, if it has rounds."""
-        return self._decided if group.paced else 0
+        return self.decided if group.paced else 0
 
     def _attach(self, member: Member, number: int, body: m.Attach | m.Find) -> m.Message | None:
         group, reader = member.group, member.rank is None
         if isinstance(body, m.Find):
-            answer = self._catalog.find(body)
+            answer = self.catalog.find(body)
         else:
             if not reader:
                 group.adopt(Async())
             table = body.table.within(group.name, group.consistency)
-            answer = self._catalog.attach(member.session, table, readonly=reader)
+            answer = self.catalog.attach(member.session, table, readonly=reader)
         if not answer:
             self._attaching[member.session, number] = body
         return answer
 
     def _change(self, group: Group, change: m.Change) -> None:
         if not isinstance(change, m.Default):
-            self._catalog.entry(change.table)
+            self.catalog.entry(change.table)
         if isinstance(change, m.Equip) and change.use == "average":
             group.paced = True
             self._publish(group)
         self._decide(change)
 
     def _go_on_without(self, member: Member) -> None:
-        if self._catalog.unfinished(member.session):
+        if self.catalog.unfinished(member.session):
             self.end(member.session, "its connection was lost while it initialised a table")
         elif member.group.paced and member.rank is not None:
             self.end(member.session, "its connection was lost, and the rounds went on without it")
@@ -247,7 +267,7 @@ class Lead:
             member.present = False
             self.on_news("lost", member, "")
             member.group.dismiss(member)
-            self._cuts.release(member.session)
+            self.cuts.release(member.session)
             self._regroup(member.group)
 
     def _retry_attaching(self) -> None:
@@ -276,8 +296,17 @@ class Lead:
             group.published = roster
             self._decide(roster)
 
+    def _any_tables(self) -> bool:
+        return bool(self.catalog.ready)
+
+    def _hold(self, cut: int, table: int) -> m.Hold:
+        if table != ALL:
+            return m.Hold(cut, (table,))
+        plans = [c.saved(group.name) for group in self.groups.values() for c in group.controllers]
+        return self.saves.hold(cut, self.catalog.ready, plans)
+
     def _settling(self, table: int) -> bool:
-        group = self.groups.get(self._catalog.entry(table).table.group)
+        group = self.groups.get(self.catalog.entry(table).table.group)
         return bool(group and group.published and group.published.working)
 
     def _done(self) -> bool:
@@ -285,9 +314,12 @@ class Lead:
         return not workers and not any(group.missing for group in self.groups.values())
 
     def _send(self, session: int, number: int, body: m.Message) -> None:
-        self._answers.append((session, number, body))
+        if session == SAVER and isinstance(body, m.Taken):
+            self.saves.taken()
+        else:
+            self._answers.append((session, number, body))
 
     def _decide(self, event: m.Event) -> int:
         self._events.append(event)
-        self._decided += 1
-        return self._decided
+        self.decided += 1
+        return self.decided

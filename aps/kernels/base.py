@@ -62,6 +62,10 @@ class Backend(ABC):
             self._codecs[dtype] = Codec(dtype)
         return self._codecs[dtype]
 
+    def has(self, dtypes: set[str], variants: set[Variant]) -> bool:
+        """Are all of these compiled?"""
+        return dtypes <= self._codecs.keys() and variants <= self._kernels.keys()
+
     def take(self) -> Slot:
         # Last in, first out: the slot just used is the one still in cache.
         return self._spare.pop() if self._spare else self._new_slot()

@@ -24,9 +24,9 @@ from aps.errors import MismatchError, UsageError
 from aps.keys import values
 from aps.keys.values import Key
 from aps.layout import Layout
-from aps.loops import ticks
+from aps.loops import everyone, ticks
 from aps.membership import Membership
-from aps.monitor import FIRST_NOTICE, everyone
+from aps.monitor import FIRST_NOTICE
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD, PULL
 from aps.session import Session

@@ -1,5 +1,6 @@
 """The key-value store: one table per key, and calls that name their arrays."""
 
+import ssl
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,6 +39,8 @@ class KVStore(Participant):
         timeout: float = 30.0,
         check_finite: bool = True,
         transport: str = "auto",
+        token: str | None = None,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         checked = Options.checked(
             address=address,
@@ -48,6 +51,8 @@ class KVStore(Participant):
             workers=workers,
             timeout=timeout,
             transport=transport,
+            token=token,
+            tls=tls,
         )
         self._member = Membership(checked)
         self._ring = Keyring(self._member, check_finite)

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import secrets
 from typing import Any, Literal, overload
 
 from aps import blocking as without_await
+from aps.access import Access
 from aps.consistency import Async, Sync
 from aps.errors import MismatchError, UsageError
 from aps.keys.store import KVStore
@@ -45,14 +47,17 @@ class Local(Distributed):
 
         self._member.require_idle()
         async with contextlib.AsyncExitStack() as stack:
-            thread, server = LoopThread("aps-local"), Server()
+            access = Access(secrets.token_hex(16))
+            thread, server = LoopThread("aps-local"), Server(access=access)
             stack.callback(thread.close)
             await asyncio.wrap_future(thread.submit(server.__aenter__()))
             stack.push_async_callback(
                 lambda: asyncio.wrap_future(thread.submit(server.__aexit__()))
             )
             member = self._member
-            member.options = dataclasses.replace(member.options, servers=(server.address,), rank=0)
+            member.options = dataclasses.replace(
+                member.options, where=(server.address,), access=access, rank=0
+            )
             await super().start()
             self._serving = stack.pop_all()
 

@@ -1,4 +1,4 @@
-"""A job is one list of server processes, in one order. Clients and servers both hold to it."""
+"""A job is one list of server instances, in one order. Clients and servers both hold to it."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,12 @@ def require_same(job: Sequence[Server], listed: Sequence[Server]) -> None:
     )
 
 
-def restarted(server: object) -> UnavailableError:
+def restarted(server: object, *, saves: bool = False) -> UnavailableError:
+    if saves:
+        return UnavailableError(
+            f"server {server} has restarted, so the writes since the job's last checkpoint are "
+            "lost; the next call restores that checkpoint, and joins again"
+        )
     return UnavailableError(
         f"server {server} has restarted, and its shards are gone; "
         "restart the job's other servers too, and start the job again"

@@ -28,7 +28,7 @@ class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Server(msgspec.Struct, frozen=True):
-    """One of a job's servers. A process that restarts is a new instance."""
+    """One of a job's servers. One that restarts is a new instance, and a backup is not."""
 
     instance: int
     address: Name
@@ -45,6 +45,7 @@ class Table(msgspec.Struct, frozen=True):
     whole: bool = False  # lives on one server
     first_round: Count = 0  # a table that is made mid-run counts on from its group's others
     loose: bool = False  # asynchronous, whatever its group's consistency
+    aliases: dict[Name, Name] = {}  # further names of tied tensors, for an export
 
     def within(self, group: str, consistency: Consistency | None) -> "Table":
         mode = Async() if self.loose else consistency
@@ -55,8 +56,17 @@ class Table(msgspec.Struct, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    role: Literal["control", "data", "replica"]
+    role: Literal["control", "data", "replica", "feed"]
     session: int = 0
+    nonce: bytes = b""
+
+
+class Challenge(Message, frozen=True):
+    nonce: bytes
+
+
+class Proof(Message, frozen=True):
+    digest: bytes
 
 
 class Welcome(Message, frozen=True):
@@ -65,6 +75,12 @@ class Welcome(Message, frozen=True):
     evict_after: float
     address: str | None  # where other servers can find this one, if it knows
     job: tuple[Server, ...]  # empty until the first client binds it
+    identity: int = 0  # the job's, which outlives its servers in its checkpoints
+    label: str = ""  # names the job if this is its lead, and is the same after a restart
+    saves: bool = False  # it has a folder for checkpoints
+    epoch: int = 0
+    standby: bool = False  # a backup or a spare, which only a feed may use
+    proof: bytes = b""
 
 
 # Answers to any request
@@ -94,11 +110,56 @@ class Refusal(Message, frozen=True):
 # Requests to any server
 
 
+class Browse(Message, frozen=True):
+    pass
+
+
+class Shelf(Message, frozen=True):
+    """What a server's folder holds."""
+
+    checkpoints: dict[int, int] = {}  # the job's identity, by number
+    highest: int = 0  # number, complete or not
+    damage: dict[int, str] = {}
+
+
+class Manifest(Message, frozen=True):
+    """Asked without its text, and answered with it."""
+
+    number: int
+    text: bytes = b""
+
+
+class Vouch(Message, frozen=True):
+    """Check that you could restore your part of this checkpoint. Nothing changes yet."""
+
+    manifest: bytes
+    index: Count
+    servers: Annotated[int, msgspec.Meta(ge=1, le=limits.SERVERS)]
+
+
+class Reset(Message, frozen=True):
+    """Leave this job, if you are still in it, since it must go back to a checkpoint."""
+
+    job: tuple[Server, ...]
+
+
+class Founding(Message, frozen=True):
+    """How a job began. It answers `Bind`."""
+
+    identity: int = 0
+    label: str = ""
+    restored: int = 0  # the checkpoint
+    highest: int = 0  # that any folder has begun
+    loss: str = ""  # if more was lost than an orderly exit would explain
+
+
 class Bind(Message, frozen=True):
     """Take your place in this job, or confirm that you have it."""
 
     job: Annotated[tuple[Server, ...], msgspec.Meta(min_length=1, max_length=limits.SERVERS)]
     lead: Name | None  # the lead's own idea of its address
+    founding: Founding = Founding()
+    manifest: bytes = b""
 
 
 class Prepare(Message, frozen=True):
@@ -114,7 +175,13 @@ class Reach(Message, frozen=True):
 
 
 class Stop(Message, frozen=True):
-    pass
+    force: bool = False  # without a checkpoint
+
+
+class Copy(Message, frozen=True):
+    """From a primary to its backup: one of `replication.ops`."""
+
+    op: bytes
 
 
 class Survey(Message, frozen=True):
@@ -130,6 +197,10 @@ class Report(Message, frozen=True):
     job: tuple[Server, ...]
     shard: reports.Shard
     lead: reports.Job | None
+    identity: int
+    epoch: int
+    saving: reports.Saving | None
+    backup: float | None  # how much of the shard one has, from 0 to 1
 
 
 class Configure(Message, frozen=True):
@@ -264,6 +335,10 @@ class Barrier(Message, frozen=True):
     number: int
 
 
+class Save(Message, frozen=True):
+    """It needs no session, and is answered with `Saved`."""
+
+
 class Leave(Message, frozen=True):
     refused: bool = False  # it didn't fit the job, so it was not one of the expected workers
     failure: Name | None = None
@@ -328,9 +403,30 @@ class ShardState(msgspec.Struct, frozen=True):
 class CutReport(msgspec.Struct, frozen=True):
     cut: int
     progress: int
-    begun: dict[int, int]  # by session, its last write
+    begun: dict[int, dict[int, int]]  # by table and session, its last write
     marked: bool
-    state: ShardState | None  # at the mark, unless the shard is empty
+    states: dict[int, ShardState]  # by table, at the mark, unless the shard is empty
+
+
+class ShardFile(msgspec.Struct, frozen=True):
+    index: int
+    size: int
+    checksum: str
+
+
+class SaveReport(msgspec.Struct):
+    number: int
+    progress: int = 0
+    file: ShardFile | None = None  # once it is synced
+    committed: bool = False
+    error: str | None = None
+
+
+class Wish(msgspec.Struct, frozen=True):
+    """A server that is about to exit asks for a checkpoint."""
+
+    id: int
+    final: bool  # the job can't go on without it, so let no write follow the cut
 
 
 class Following(Message, frozen=True):
@@ -341,6 +437,9 @@ class Following(Message, frozen=True):
     suspects: list[int] = []  # sessions that it hasn't heard from
     hold_ups: list[HoldUp] = []
     cut: CutReport | None = None
+    save: SaveReport | None = None
+    wish: Wish | None = None
+    epoch: int = 0
 
 
 # The lead's decisions, which every shard applies in the same order
@@ -384,13 +483,47 @@ class Roster(Message, frozen=True):
     short: bool  # and for workers that have yet to join
 
 
+class PlanState(msgspec.Struct, frozen=True):
+    """How far a controller has got. Batches count on across epochs."""
+
+    group: str
+    plan: Plan
+    given: Count
+    returned: list[tuple[Count, Count]]  # ranges of those that are still to do
+    validations: list[Count]
+
+
 class Hold(Message, frozen=True):
     cut: int
-    table: int
+    tables: tuple[int, ...]
+    checkpoint: int = 0  # its number, if the cut is for one
+    final: bool = False
+    plans: tuple[PlanState, ...] = ()
 
 
 class Mark(Message, frozen=True):
-    owed: dict[int, int]  # by session, the last write before the cut
+    owed: dict[int, dict[int, int]]  # by table and session, the last write before the cut
+
+
+class Write(Message, frozen=True):
+    """Write your file of this checkpoint."""
+
+    checkpoint: int
+
+
+class Commit(Message, frozen=True):
+    """Every file is synced, so write the manifest."""
+
+    checkpoint: int
+    versions: dict[int, int]  # by table
+    files: tuple[ShardFile, ...]
+
+
+class Saved(Message, frozen=True):
+    checkpoint: int  # or 0, if there was nothing to save
+    error: str | None = None
+    final: bool = False
+    wishes: tuple[int, ...] = ()  # that this answers
 
 
 class Uncut(Message, frozen=True):
@@ -402,9 +535,10 @@ class Stopped(Message, frozen=True):
 
 
 Change = Configure | Default | Equip  # tried on every server, and then decided by the lead
+Cutting = Hold | Mark | Uncut | Write | Commit | Saved  # which a backup passes over
 Event = (
     Admitted | Ended | Roster | Declared | Ready | Dropped | Ruled | Change
-    | Hold | Mark | Uncut | Stopped
+    | Cutting | Stopped
 )  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

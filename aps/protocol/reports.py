@@ -8,6 +8,11 @@ from aps.consistency import Consistency
 from aps.stats import Effort
 
 State = Literal["present", "lost", "left", "failed", "dead"]
+JOURNAL_BITS = 32  # of an entry's number. The rest tell one lead's journal from the next's.
+
+
+def is_after(number: int, last: int) -> bool:
+    return number > last or number >> JOURNAL_BITS != last >> JOURNAL_BITS
 
 
 class Progress(Struct, frozen=True):
@@ -68,6 +73,12 @@ class Job(Struct, frozen=True):
     latencies: dict[int, int]  # a histogram of all clients' calls, in microseconds
     refused: int
     dashboard: str | None  # the URL of one that is watching
+
+
+class Saving(Struct):
+    checkpoint: int = 0  # the last that was saved or restored
+    time: float | None = None
+    error: str | None = None  # of a later attempt
 
 
 class Table(Struct, frozen=True):

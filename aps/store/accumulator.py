@@ -13,7 +13,7 @@ from aps.kernels.source import Variant
 from aps.layout import INTEGERS, Layout
 from aps.optimizers import Add, Assign
 from aps.protocol.messages import Terms
-from aps.store.cursor import Cursor
+from aps.store.cursor import PLAIN, Cursor
 from aps.store.dense import DenseShard, Update
 
 
@@ -41,20 +41,21 @@ class Tally:
     begun: bool = False
     divided: bool = False
     rank: int | None = None  # the lowest so far
-    updates: Sequence[Update] = ()  # that it brought
+    terms: Terms = PLAIN  # that it brought
+    updates: Sequence[Update] = ()
 
 
 class Accumulator:
     def __init__(self, shard: DenseShard, backend: Backend, *, mean: bool) -> None:
         self._shard, self._backend, self._mean = shard, backend, mean
         self._exact = shard.layout.dtype in INTEGERS
-        self._sum = backend.zeros(shard.shard.size, shard.layout.master)
+        self.sum = backend.zeros(shard.shard.size, shard.layout.master)
         self._begin, self._add, self._copy = map(backend.kernel, variants(shard.layout))
-        self._tallies: dict[int, Tally] = {}
+        self.tallies: dict[int, Tally] = {}
 
     def check(self, block: int, terms: Terms) -> None:
         averaging, name = terms.weight is not None, self._shard.name
-        if (tally := self._tallies.get(block)) and tally.averaging != averaging:
+        if (tally := self.tallies.get(block)) and tally.averaging != averaging:
             raise MismatchError(
                 f"a round of table {name!r} has both a gradient and an average; "
                 "make the same calls on every worker, or put a barrier() between the two"
@@ -66,14 +67,14 @@ class Accumulator:
         """Count a contribution. One with no slot counts as zeros, as it would in an all-reduce."""
         block, terms = cursor.block, cursor.terms
         weight = 1.0 if terms.weight is None else terms.weight
-        if not (tally := self._tallies.get(block)):
-            tally = self._tallies[block] = Tally(terms.weight is not None, terms.absent)
+        if not (tally := self.tallies.get(block)):
+            tally = self.tallies[block] = Tally(terms.weight is not None, terms.absent)
         elif tally.averaging != (terms.weight is not None):
             return  # only a block with nothing in it can get past `check` like this
         tally.weight += weight
         tally.absent &= terms.absent
         if lowest := weight and (tally.rank is None or terms.rank < tally.rank):
-            tally.rank, tally.updates = terms.rank, cursor.updates
+            tally.rank, tally.terms, tally.updates = terms.rank, terms, cursor.updates
         choosing = self._exact and tally.averaging
         if slot and choosing and not lowest:
             self._backend.give(slot)
@@ -83,19 +84,19 @@ class Accumulator:
             scalars = (0.0, 0.0) if self._exact else (0.0, 0.0, weight, divisor)
             kernel = self._add if tally.begun and not choosing else self._begin
             launch = Launch(kernel, start, stop, (), scalars)
-            self._backend.update(self._sum, start, stop, slot, [launch])
+            self._backend.update(self.sum, start, stop, slot, [launch])
             tally.begun, tally.divided = True, last
             tally.staleness = max(tally.staleness, staleness)
 
     def close(self, block: int) -> None:
         """Apply whatever the block's round has gathered."""
-        shard, tally = self._shard, self._tallies.pop(block, None)
+        shard, tally = self._shard, self.tallies.pop(block, None)
         if tally and tally.begun and tally.weight:
             start, stop = shard.blocks[block]
-            total: Array = self._sum[start:stop]
+            total: Array = self.sum[start:stop]
             if not tally.divided and (divisor := self._divisor(tally)) != 1:
                 divide = Launch(self._begin, start, stop, (), (0.0, 0.0, 1.0, divisor))
-                self._backend.apply(self._sum, start, total, [divide])
+                self._backend.apply(self.sum, start, total, [divide])
             if tally.averaging:
                 launches = [Launch(self._copy, start, stop, (), (0.0, 0.0))]
             else:

@@ -13,6 +13,7 @@ from aps.kernels.source import Variant
 from aps.layout import Layout
 from aps.rules import Rule
 from aps.shards import Shard
+from aps.store.mark import Mark
 
 Deliver = Callable[[int, int, memoryview], None]
 
@@ -67,8 +68,30 @@ class DenseShard:
         self._runs = [[Run(start, stop, self._tensor_at(start))] for start, stop in self.blocks]
         self._updates: list[Update] = []  # by tensor
         self.codec, self._backend = backend.codec(layout.dtype), backend
-        self._saved: dict[int, Array] | None = None  # blocks that have changed since the mark
-        self._marked_version = 0
+        self.marked: Mark | None = None
+
+    @property
+    def arrays(self) -> dict[int, Array]:
+        """The values as number 0, and then the state."""
+        return {0: self.values} | {place + 1: self.state[place] for place in sorted(self.state)}
+
+    def array(self, number: int) -> Array:
+        """One of `arrays`, which is allocated if need be."""
+        if number and number - 1 not in self.state:
+            self.state[number - 1] = self._backend.zeros(self.shard.size, self.layout.master)
+        return self.state[number - 1] if number else self.values
+
+    def steps(self) -> list[tuple[int, int, int]]:
+        """Each run's start and stop in the table, and its step count."""
+        offset = self.shard.offset
+        return [(offset + r.start, offset + r.stop, r.steps) for r in itertools.chain(*self._runs)]
+
+    def set_steps(self, steps: Sequence[Sequence[int]]) -> None:
+        """The reverse, for ranges in order that may come from other shard boundaries."""
+        starts = [start for start, _, _ in steps]
+        self._split(self.layout.tensor_at(start) for start in starts)  # counts differ by tensor
+        for run in itertools.chain(*self._runs):
+            run.steps = steps[bisect.bisect_right(starts, self.shard.offset + run.start) - 1][2]
 
     def set_rules(self, rules: Sequence[Rule]) -> None:
         """Give each tensor its rule. State and step counts carry on, unless its kind changes."""
@@ -82,8 +105,7 @@ class DenseShard:
     def allow(self, rules: Sequence[Rule]) -> None:
         """Allocate the state that these rules, and those like them, use."""
         for place in state_places(rules):
-            if place not in self.state:
-                self.state[place] = self._backend.zeros(self.shard.size, self.layout.master)
+            self.array(place + 1)
         self.allowed |= {(rule.kind, rule.live_state()) for rule in set(rules)}
 
     def arrange(self, rules: Sequence[Rule], groups: Sequence[int]) -> list[Update]:
@@ -139,29 +161,31 @@ class DenseShard:
 
     def changing(self, block: int) -> Array:
         """The values, for a change to this block. A snapshot gets its copy first."""
-        if self._saved is not None and block not in self._saved:
-            self._saved[block] = self._backend.copy(self.values, *self.blocks[block])
+        if self.marked:
+            self.marked.keep(block)
         return self.values
 
-    def mark(self) -> None:
-        """Keep the values of this moment, until `unmark`."""
-        self._saved, self._marked_version = {}, min(self.versions, default=0)
-
-    def unmark(self) -> None:
-        self._saved = None
+    def mark(self, *, with_state: bool) -> None:
+        """Keep this moment, for as long as `marked` is left set."""
+        self.marked = Mark(
+            self.arrays if with_state else {0: self.values}, self.blocks, self._backend
+        )
+        self.marked.version = min(self.versions, default=0)
+        self.marked.steps = self.steps() if with_state else []
 
     def fetch(self, block: int, deliver: Deliver, *, marked: bool = False) -> None:
         """Call `deliver(block, version, bytes)`, now or later, with the block as it is now.
 
         With `marked`, it is the block as it was at the mark.
         """
-        values, (start, stop) = self.values, self.blocks[block]
         version, encode = self.versions[block], self.codec.encode
-        if marked and self._saved is not None:
-            version = self._marked_version
-            if block in self._saved:
-                values, start, stop = self._saved[block], 0, stop - start
-        self._backend.fetch(values, start, stop, lambda v: deliver(block, version, encode(v)))
+        if marked and (mark := self.marked):
+            mark.fetch(0, block, lambda v: deliver(block, mark.version, encode(v)))
+        else:
+            start, stop = self.blocks[block]
+            self._backend.fetch(
+                self.values, start, stop, lambda v: deliver(block, version, encode(v))
+            )
 
     def _tensor_at(self, position: int) -> int:
         return self.layout.tensor_at(self.shard.offset + position)

@@ -7,32 +7,28 @@ writes go on around a copy-on-write snapshot.
 
 from collections.abc import Callable, Mapping
 
-from aps.protocol.messages import CutReport, ShardState
+from aps.protocol.messages import Hold, ShardState
 from aps.store.cursor import Cursor
 
 ASSIGNERS_KEPT = 1024
 
 
 class Fence:
-    def __init__(self, cut: int, on_marked: Callable[[], None]) -> None:
-        self.cut = cut
+    def __init__(self, hold: Hold, on_marked: Callable[[], None]) -> None:
+        self.cut, self.hold = hold.cut, hold
         self.owed: dict[int, int] | None = None  # by session, the last write before the cut
         self.marked = False
         self.progress = 0  # blocks that have moved for the cut's sake
-        self._state: ShardState | None = None
+        self.state: ShardState | None = None
         self._on_marked = on_marked
 
     def mark(self, state: ShardState | None) -> None:
-        self.marked, self._state = True, state
+        self.marked, self.state = True, state
         self._on_marked()
-
-    def report(self, cursors: Mapping[int, Cursor]) -> CutReport:
-        begun = {session: cursor.begun for session, cursor in cursors.items() if cursor.begun}
-        return CutReport(self.cut, self.progress, begun, self.marked, self._state)
 
     def admits(self, cursor: Cursor) -> bool:
         if self.marked or cursor.block:
-            return True
+            return not (self.marked and self.hold.final)
         return self.owed is not None and cursor.sequence <= self.owed.get(cursor.session, 0)
 
     def reached(self, cursors: Mapping[int, Cursor]) -> bool:
@@ -48,18 +44,18 @@ class Assignments:
     def __init__(self) -> None:
         self.completed: dict[int, int] = {}  # by session, with the latest at the end
         self.torn = False
-        self._intact: set[int] = set()  # sessions whose assignment began after the last tear
+        self.intact: set[int] = set()  # sessions whose assignment began after the last tear
 
     def begin(self, session: int) -> None:
-        self._intact.add(session)
+        self.intact.add(session)
 
     def tear(self) -> None:
         self.torn = True
-        self._intact.clear()
+        self.intact.clear()
 
     def complete(self, session: int, sequence: int) -> None:
-        self.torn &= session not in self._intact
-        self._intact.discard(session)
+        self.torn &= session not in self.intact
+        self.intact.discard(session)
         self.completed.pop(session, None)
         self.completed[session] = sequence
         if len(self.completed) > ASSIGNERS_KEPT:

@@ -7,6 +7,8 @@ close in that same order, up to the least of the places.
 
 from collections.abc import Callable, Collection
 
+State = tuple[int, dict[int, int], dict[int, int], int, bool, bool]
+
 
 class Rounds:
     """`close(block)` is called once per round. Workers may be `lag` rounds past the closed."""
@@ -19,6 +21,14 @@ class Rounds:
         self._furthest = self.closed  # that any write has reached
         self._short = True  # of workers that the first round must wait for
         self._under_way = False  # these workers have had their first round
+
+    @property
+    def state(self) -> State:
+        return self.closed, self.places, self._rested, self._furthest, self._short, self._under_way
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self.closed, self.places, self._rested, self._furthest, self._short, self._under_way = state
 
     def call(self, working: Collection[int], *, short: bool) -> None:
         """Wait for these sessions from now on. A newcomer owes the first round not yet closing."""

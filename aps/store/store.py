@@ -1,7 +1,9 @@
 """A server's tables and the sessions that may use them, as the lead's events leave them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from aps.consistency import Bounded, Sync
 from aps.errors import LimitError, MismatchError, ProtocolError
@@ -12,8 +14,8 @@ from aps.protocol import messages as m
 from aps.rules import Rule
 from aps.store import accumulator, elastic
 from aps.store.cursor import Cursor
+from aps.store.cut import Cut
 from aps.store.dense import DenseShard, state_places
-from aps.store.fence import Fence
 from aps.store.rulebook import Rulebook, configured, require_same_kinds
 from aps.store.table import Table
 
@@ -46,17 +48,18 @@ class Needs:
 
 class Store:
     def __init__(self, backend: Backend, rulebook: Rulebook, max_memory: int) -> None:
-        self.backend = backend
+        self.backend, self.rulebook, self.max_memory = backend, rulebook, max_memory
+        self.clear()
+
+    def clear(self) -> None:
         self.index, self.servers = 0, 1  # this server's place in its job
         self.tables: dict[int, Table] = {}
         self.sessions: dict[int, bool] = {}  # is it a reader?
-        self.on_cut: Callable[[], None] = lambda: None  # there is news of one for the lead
-        self.used, self.max_memory = 0, max_memory
-        self._rulebook = rulebook
+        self.rosters: dict[str, m.Roster] = {}  # by group
+        self.defaults: dict[str, m.Patterns] = {}
+        self.cut = Cut()
+        self.used = 0
         self._named: dict[str, Table] = {}
-        self._rosters: dict[str, m.Roster] = {}  # by group
-        self._defaults: dict[str, m.Patterns] = {}
-        self._cutting: Table | None = None
 
     def check(self, change: m.Table | m.Change, home: int | None = None) -> Needs:
         """Raise if this server couldn't make the change. Nothing changes either way."""
@@ -85,6 +88,16 @@ class Store:
             )
         return needs
 
+    def needs_of(self, event: m.Event) -> Needs:
+        """For a backup, which is not asked to check changes first."""
+        match event:
+            case m.Declared():
+                return self.check(event.table, event.home)
+            case m.Ruled():
+                shard = self.table(event.table).shard
+                return self.check(m.Table(shard.name, shard.layout, event.rules))
+        return self.check(event) if isinstance(event, m.Change) else Needs()
+
     def apply(self, event: m.Event) -> None:
         match event:
             case m.Admitted():
@@ -94,7 +107,7 @@ class Store:
                 for table in self.tables.values():
                     table.forget(event.session)
             case m.Roster():
-                self._rosters[event.group] = event
+                self.rosters[event.group] = event
                 for table in self._of_group(event.group):
                     self._call_roll(table)
             case m.Declared():
@@ -106,13 +119,24 @@ class Store:
             case m.Ruled():
                 table = self.table(event.table)
                 self._set_rules(m.Table(table.shard.name, table.shard.layout, event.rules))
-                table.own_rules = True
+                table.own_rules, table.declaration = (
+                    True,
+                    replace(table.declaration, rules=event.rules),
+                )
             case m.Configure() | m.Default():
                 self._set_rules(event)
             case m.Equip():
                 self._equip(self.table(event.table), event)
-            case m.Hold() | m.Mark() | m.Uncut():
-                self._cut(event)
+            case m.Hold():
+                self.cut.hold(event, [self.table(table) for table in event.tables])
+            case m.Mark():
+                self.cut.mark(event, self.sessions)
+            case m.Uncut():
+                self.cut.end()
+
+    def add(self, table: Table) -> None:
+        self.tables[table.id] = self._named[table.shard.name] = table
+        self.charge(table)
 
     def table(self, table: int) -> Table:
         if table not in self.tables:
@@ -129,7 +153,7 @@ class Store:
         return table.cursors[session]
 
     def agree(self, table: Table, cursor: Cursor, terms: m.Terms) -> None:
-        table.agree(cursor, terms, self._rulebook.build(terms.rules, table.shard.layout.dtype))
+        table.agree(cursor, terms, self.rulebook.build(terms.rules, table.shard.layout.dtype))
 
     def skip_rounds(self, session: int, rounds: Mapping[int, int]) -> dict[int, int]:
         """Move a session up to these rounds. Return how many it has passed, by table."""
@@ -144,7 +168,7 @@ class Store:
     def hold_ups(self) -> list[m.HoldUp]:
         """One round for each session that is waiting for any."""
         found, seen = [], set[int]()
-        if not self._rosters:
+        if not self.rosters:
             return []
         for table in self.tables.values():
             if table.rounds:
@@ -154,18 +178,13 @@ class Store:
                     found.append(m.HoldUp(table.shard.name, number, waiting, laggards[:LAGGARDS]))
         return found
 
-    def cut_report(self) -> m.CutReport | None:
-        table = self._cutting
-        return table.fence.report(table.cursors) if table and table.fence else None
-
     def _declare(self, event: m.Declared) -> None:
         name, layout = event.table.name, event.table.layout
         self.check(event.table, event.home)
         part = layout.shards(self.servers, event.home)[self.index]
         table = Table(event, DenseShard(name, layout, part, self.backend), self.backend)
         table.shard.set_rules(self._first_rules(event.table))
-        self.tables[event.id] = self._named[name] = table
-        self._charge(table)
+        self.add(table)
         self._call_roll(table)
 
     def _open(self, table: Table) -> None:
@@ -176,22 +195,8 @@ class Store:
         table.initialiser = None
 
     def _call_roll(self, table: Table) -> None:
-        if table.rounds and (roster := self._rosters.get(table.group)):
+        if table.rounds and (roster := self.rosters.get(table.group)):
             table.rounds.call(roster.working, short=roster.short)
-            table.changed()
-
-    def _cut(self, event: m.Hold | m.Mark | m.Uncut) -> None:
-        if isinstance(event, m.Hold):
-            self._cutting = self.table(event.table)
-            self._cutting.fence = Fence(event.cut, self.on_cut)
-            self.on_cut()
-        elif (table := self._cutting) and table.fence:
-            if isinstance(event, m.Mark):
-                writers = self.sessions if table.shard.blocks else ()
-                table.fence.owed = {s: last for s, last in event.owed.items() if s in writers}
-            else:
-                self._cutting = table.fence = None
-                table.shard.unmark()
             table.changed()
 
     def _check_equipment(self, table: Table, use: str, needs: Needs) -> None:
@@ -210,26 +215,29 @@ class Store:
     def _pushed_rules(self, table: Table, equip: m.Equip) -> list[Rule]:
         shard = table.shard
         shard.require_rules()
-        rules = self._rulebook.build(equip.rules, shard.layout.dtype)
+        rules = self.rulebook.build(equip.rules, shard.layout.dtype)
         for rule in rules:
             require_same_kinds(shard.name, shard.layout, shard.rules, [rule] * len(shard.rules))
         return rules
 
     def _equip(self, table: Table, equip: m.Equip) -> None:
+        kinds = {(rule.kind, rule.live_state()) for rule in self.rulebook.build(equip.rules)}
+        if not (kinds <= table.shard.allowed if kinds else equip in table.equipment):
+            table.equipment.append(equip)
         if (use := equip.use) == "push":
             table.shard.allow(self._pushed_rules(table, equip))
-            self._charge(table)
+            self.charge(table)
         elif use == "exchange" and table.shard.blocks:
             table.elastic = table.elastic or elastic.Elastic(table.shard, self.backend)
         elif use == "average" and not table.rounds:
             table.accumulate()
-            self._charge(table)
+            self.charge(table)
             self._call_roll(table)
 
     def _first_rules(self, table: m.Table) -> list[Rule]:
         if table.rules:
-            return self._rulebook.assign(table.rules, table.layout)
-        return self._rulebook.suggest(self._defaults.get(table.group), table.layout)
+            return self.rulebook.assign(table.rules, table.layout)
+        return self.rulebook.suggest(self.defaults.get(table.group), table.layout)
 
     def _new_rules(self, change: m.Table | m.Configure | m.Default) -> dict[Table, list[Rule]]:
         """The tables whose rules this would change, each with what they would be."""
@@ -239,32 +247,32 @@ class Store:
             names = table.shard.layout.names
             return {table: configured(table.shard.rules, names, change.pattern, change.hyper)}
         if isinstance(change, m.Default):
-            self._rulebook.build(change.rules.values())
-            if change.weak and _only_assigns(change.rules) and change.group in self._defaults:
+            self.rulebook.build(change.rules.values())
+            if change.weak and _only_assigns(change.rules) and change.group in self.defaults:
                 return {}  # a store with no optimizer takes whichever the others have set
             tables = [table for table in self._of_group(change.group) if not table.own_rules]
-            new = {t: self._rulebook.suggest(change.rules, t.shard.layout) for t in tables}
+            new = {t: self.rulebook.suggest(change.rules, t.shard.layout) for t in tables}
         else:
             # A joiner's idea of a table is the lead's to judge, and its rules replace none.
             table = self._named[change.name]
             layout, patterns = table.shard.layout, None if table.own_rules else change.rules
-            new = {table: self._rulebook.assign(patterns, layout)} if patterns else {}
+            new = {table: self.rulebook.assign(patterns, layout)} if patterns else {}
         for table, rules in new.items():
             require_same_kinds(table.shard.name, table.shard.layout, table.shard.rules, rules)
         return {table: rules for table, rules in new.items() if rules}
 
     def _set_rules(self, change: m.Table | m.Configure | m.Default) -> None:
         if isinstance(change, m.Default) and change.weak:
-            earlier = self._defaults.get(change.group)
+            earlier = self.defaults.get(change.group)
             if earlier and not _only_assigns(earlier):
                 return
         for table, rules in self._new_rules(change).items():
             table.shard.set_rules(rules)
-            self._charge(table)
+            self.charge(table)
         if isinstance(change, m.Default):
-            self._defaults[change.group] = change.rules
+            self.defaults[change.group] = change.rules
 
-    def _charge(self, table: Table) -> None:
+    def charge(self, table: Table) -> None:
         arrays = 1 + len(table.shard.state) + bool(table.accumulator)
         memory = arrays * int(table.shard.values.nbytes)
         self.used += memory - table.memory

@@ -25,7 +25,8 @@ class Table:
 
     def __init__(self, declared: m.Declared, shard: DenseShard, backend: Backend) -> None:
         self.id, self.shard, self.group = declared.id, shard, declared.table.group
-        self.home = declared.home
+        self.declaration, self.home = declared.table, declared.home
+        self.equipment: list[m.Equip] = []
         self.mode = declared.table.consistency or Async()
         self.own_rules = bool(declared.table.rules)  # if not, it follows its group's default
         self.initialiser: int | None = declared.initialiser  # until it is ready
@@ -38,7 +39,7 @@ class Table:
         self.sample: Sample | None = None
         self.pushed_rules: Sequence[Rule] = ()  # that the latest push brought
         self.memory = 0  # bytes, with state
-        self._backend, self._assignments = backend, Assignments()
+        self._backend, self.assignments = backend, Assignments()
         self._first_round = declared.table.first_round
         self._asynchronous = isinstance(self.mode, Async)
         if isinstance(self.mode, Sync):
@@ -94,7 +95,7 @@ class Table:
         if not block:
             cursor.replies = {}
             if kind == ASSIGN:
-                self._assignments.begin(cursor.session)
+                self.assignments.begin(cursor.session)
         counts = self.rounds and self._counts(cursor, kind)
         accumulator = self.accumulator if counts else None
         try:
@@ -107,7 +108,7 @@ class Table:
             self.rounds.advance(cursor.session, block)
         self._advance(cursor)
         if kind == ASSIGN and not cursor.block:
-            self._assignments.complete(cursor.session, cursor.begun)
+            self.assignments.complete(cursor.session, cursor.begun)
         if self.fence and not self.fence.marked:
             self.fence.progress += 1
         self.changed()
@@ -117,7 +118,7 @@ class Table:
         self.watchers = {key: call for key, call in self.watchers.items() if key[0] != session}
         if cursor := self.cursors.pop(session, None):
             if cursor.block and cursor.kind == ASSIGN:
-                self._assignments.tear()
+                self.assignments.tear()
             if self.sample:
                 self.sample.forget(cursor)
             while cursor.block:
@@ -129,7 +130,7 @@ class Table:
     def changed(self) -> None:
         if (fence := self.fence) and not fence.marked and fence.reached(self.cursors):
             fence.mark(self._state())
-            self.shard.mark()
+            self.shard.mark(with_state=bool(fence.hold.checkpoint))
         if self.watchers:
             watchers, self.watchers = self.watchers, {}
             for watcher in watchers.values():
@@ -146,7 +147,7 @@ class Table:
         if not (blocks := len(self.shard.blocks)):
             return None
         rounds = self.rounds.closed / blocks if self.rounds and self.accumulator else 0
-        assigned, torn = dict(self._assignments.completed), self._assignments.torn
+        assigned, torn = dict(self.assignments.completed), self.assignments.torn
         return m.ShardState(self.shard.versions[-1], rounds, assigned, torn)
 
     def _counts(self, cursor: Cursor, kind: int) -> bool:
@@ -184,7 +185,7 @@ class Table:
         if self.sample:
             self.sample.forget(cursor)
         if cursor.kind == ASSIGN:
-            self._assignments.tear()
+            self.assignments.tear()
         if slot:
             if cursor.kind == EXCHANGE:  # the worker keeps the values that it had
                 self._keeper(cursor)(self.shard.encoded(cursor.block, slot))

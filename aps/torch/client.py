@@ -15,8 +15,8 @@ from aps.binding import Binding, Work
 from aps.blocking.facade import Facade
 from aps.consistency import Async, Bounded, Consistency, Sync
 from aps.errors import EvictedError, NonFiniteError, StoppedError, UsageError
+from aps.loops import everyone
 from aps.membership import Membership
-from aps.monitor import everyone
 from aps.optimizers import Add
 from aps.participant import Participant
 from aps.protocol.frames import ASSIGN

@@ -17,8 +17,15 @@ class Inventory:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
-        self._places = dict(_places(model.module if isinstance(model, WRAPPERS) else model))
+        model = model.module if isinstance(model, WRAPPERS) else model
+        self._places = dict(_places(model))
         self.tensors = self._look()
+        names = {id(tensor): name for name, tensor in self.tensors.items()}
+        self.aliases = {
+            alias: names[id(value)]
+            for key, value in model.state_dict(keep_vars=True).items()
+            if (alias := key.replace(f"{COMPILED}.", "")) != names.get(id(value), alias)
+        }
         if not self.tensors:
             raise UsageError("this model has no parameters and no buffers")
         self.buffers = [n for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)]

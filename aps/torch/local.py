@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from aps.algorithms import Algorithm, Averaging, Cadence
 from aps.consistency import Sync
-from aps.monitor import everyone
+from aps.loops import everyone
 from aps.torch.buffers import share_buffers
 from aps.torch.part import Part
 from aps.torch.tables import Tables

@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 import torch
+from msgspec.structs import replace
 
 from aps import options
 from aps.binding import Work
@@ -67,7 +68,7 @@ class Tables:
                 for table in others:
                     await self._open(session, table)
 
-            await self._open(session, root, make_others)
+            await self._open(session, replace(root, aliases=self.inventory.aliases), make_others)
         await self.extend(trained, session)
 
     async def extend(self, trained: Collection[str] = (), session: Session | None = None) -> None:

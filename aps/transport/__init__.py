@@ -1,4 +1,5 @@
 """Frames over sockets.
 
-`tcp` is one connection and `dial` opens one. `lasting` reconnects, and `channel` adds requests.
+`tcp` is one connection, with `tls` under it and perhaps a `gate` before it. `dial` opens one, and
+`listener` accepts them. `lasting` reconnects, and `channel` adds requests.
 """

@@ -3,26 +3,31 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from typing import TypeVar
 
-from aps.address import Address
-from aps.errors import ApsError, StoppedError
+from aps.access import Access
+from aps.address import Place
+from aps.errors import ApsError, ProtocolError, StoppedError
 from aps.protocol import frames
 from aps.protocol.messages import Heartbeat, Hello, Message, Refusal, Stopped
 from aps.transport.lasting import Lasting
 from aps.transport.tcp import Stream
 
+M = TypeVar("M", bound=Message)
+
 
 class Channel(Lasting):
     def __init__(
         self,
-        address: Address,
+        place: Place,
+        access: Access,
         session: int,
         timeout: float,
         on_failure: Callable[[ApsError], None] = lambda error: None,
         on_notice: Callable[[Message], None] = lambda notice: None,
         heartbeat: Callable[[], Heartbeat] = Heartbeat,
     ) -> None:
-        super().__init__(address, Hello("control", session), timeout, on_failure)
+        super().__init__(place, access, Hello("control", session), timeout, on_failure)
         self._on_notice, self._heartbeat = on_notice, heartbeat
         self._numbers = itertools.count(1)
         self._asked: dict[int, tuple[bytes, asyncio.Future[Message | ApsError]]] = {}
@@ -43,6 +48,13 @@ class Channel(Lasting):
         if isinstance(reply, ApsError):
             raise reply
         return reply
+
+    async def expect(self, request: Message, expected: type[M]) -> M:
+        if not isinstance(answer := await self.ask(request), expected):
+            raise ProtocolError(
+                f"server {self.address} answered {request!r:.80} with {answer!r:.80}"
+            )
+        return answer
 
     def close(self, error: ApsError) -> None:
         super().close(error)

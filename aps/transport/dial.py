@@ -2,71 +2,56 @@
 
 import asyncio
 import contextlib
+import hmac
 import itertools
 import os
+import secrets
 import socket
 
+from msgspec.structs import replace
+
 from aps import limits
-from aps.address import Address
-from aps.errors import ApsError, UnavailableError
+from aps.access import Access, proof
+from aps.address import Address, Place
+from aps.errors import ApsError, AuthError, UnavailableError
 from aps.loops import patience
 from aps.protocol.frames import PING, Header
 from aps.protocol.job import restarted
-from aps.protocol.messages import Hello, Message, Refusal, Welcome
+from aps.protocol.messages import Challenge, Hello, Message, Proof, Refusal, Welcome
+from aps.transport import tls
 from aps.transport.tcp import Handler, Stream
 
 ATTEMPT_SECONDS = 10.0  # a connection made during a partition may never recover
-LONGEST_PAUSE = 0.25
+QUICK_ATTEMPTS = 50  # for about a second, since a backup takes over sooner than that
+PAUSES = 0.02, 0.25
 
 
 async def dial(
-    address: Address, hello: Hello, handler: Handler, timeout: float, instance: int | None = None
+    place: Place,
+    access: Access,
+    hello: Hello,
+    handler: Handler,
+    timeout: float,
+    instance: int | None = None,
 ) -> tuple[Stream, Welcome]:
-    """Return a stream that reports to `handler`. With `instance`, only that process will do."""
+    """Return a stream that reports to `handler`. With `instance`, no other will do."""
     reason = "no answer"
     with contextlib.suppress(TimeoutError):
         async with patience(timeout):
             for attempt in itertools.count() if timeout > 0 else ():
                 try:
-                    async with patience(ATTEMPT_SECONDS):
-                        return await _greet(address, hello, handler, instance)
+                    return await _attempt(place, access, hello, handler, instance)
                 except ApsError:  # an answer, and trying again would get the same
                     raise
                 except OSError as error:
                     reason = _explain(error) or reason
-                await asyncio.sleep(min(0.002 * 2 ** min(attempt, 10), LONGEST_PAUSE))
+                await asyncio.sleep(PAUSES[attempt > QUICK_ATTEMPTS])
     raise UnavailableError(
-        f"can't reach server {address} ({reason}); check that `aps serve` is running there"
+        f"can't reach server {place.now[0]} ({reason}); check that `aps serve` is running there"
     )
 
 
-def _explain(error: OSError) -> str:
-    if error.errno and error.errno > 0:
-        return os.strerror(error.errno).lower()
-    return error.strerror or str(error)
-
-
-async def _greet(
-    address: Address, hello: Hello, handler: Handler, instance: int | None
-) -> tuple[Stream, Welcome]:
-    greeting = _Greeting(address)
-    stream = Stream(await _connect(address), greeting, limits.MESSAGE_BYTES)
-    try:
-        stream.send(hello)
-        await greeting.answered.wait()
-        welcome = greeting.welcome
-        if welcome and instance not in (None, welcome.instance):
-            raise restarted(address)
-        if greeting.error or not welcome:
-            raise greeting.error or ConnectionResetError()
-    except BaseException:
-        stream.close()
-        raise
-    stream.hand_to(handler)
-    return stream, welcome
-
-
-async def _connect(address: Address) -> socket.socket:
+async def connect(address: Address) -> socket.socket:
     loop, failure = asyncio.get_running_loop(), OSError()
     for family, kind, _, _, where in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
         sock = socket.socket(family, kind)
@@ -85,21 +70,72 @@ async def _connect(address: Address) -> socket.socket:
     raise failure
 
 
+def _explain(error: OSError) -> str:
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return error.strerror or str(error)
+
+
+async def _attempt(
+    place: Place, access: Access, hello: Hello, handler: Handler, instance: int | None
+) -> tuple[Stream, Welcome]:
+    address, epoch = place.now
+    async with patience(ATTEMPT_SECONDS, lambda: place.now != (address, epoch)):
+        sock = await connect(address)
+        if access.tls:
+            sock = await tls.as_client(sock, access.tls, address)
+        greeting = _Greeting(sock, address, access.token, hello)
+        try:
+            welcome = await greeting.welcome()
+            if hello.role != "feed" and (welcome.standby or welcome.epoch < epoch):
+                raise ConnectionRefusedError("it is a backup or a spare; use the etcd:// address")
+            if instance not in (None, welcome.instance):
+                raise restarted(address, saves=welcome.saves)
+        except BaseException:
+            greeting.stream.close()
+            raise
+        greeting.stream.hand_to(handler)
+        return greeting.stream, welcome
+
+
 class _Greeting(Handler):
     """Waits for the welcome. Notices that follow it closely are repeated with each heartbeat."""
 
-    def __init__(self, address: Address) -> None:
-        self.answered = asyncio.Event()
-        self.welcome: Welcome | None = None
-        self.error: Exception | None = None
-        self._address = address
+    def __init__(
+        self, sock: socket.socket, address: Address, token: str | None, hello: Hello
+    ) -> None:
+        self.stream = Stream(sock, self, limits.MESSAGE_BYTES)
+        self._address, self._token = address, token
+        self._nonces = secrets.token_bytes(16)  # ours, and then the server's
+        self._answered = asyncio.Event()
+        self._welcome: Welcome | None = None
+        self._error: Exception | None = None
+        self.stream.send(replace(hello, nonce=self._nonces))
+
+    async def welcome(self) -> Welcome:
+        await self._answered.wait()
+        if self._error or not (welcome := self._welcome):
+            raise self._error or ConnectionResetError()
+        token = self._token
+        if token and not hmac.compare_digest(welcome.proof, proof(token, "server", self._nonces)):
+            raise AuthError(
+                f"server {self._address} doesn't have this client's token; "
+                "start it with the same APS_TOKEN, or unset that here"
+            )
+        return welcome
 
     def on_message(self, number: int, body: Message) -> None:
-        if isinstance(body, Welcome):
-            self.welcome = body
+        if isinstance(body, Challenge) and self._token:
+            self._nonces += body.nonce
+            return self.stream.send(Proof(proof(self._token, "client", self._nonces)))
+        if isinstance(body, Challenge):
+            text = f"server {self._address} asks for its job's token; set APS_TOKEN, or pass token="
+            self._error = AuthError(text)
+        elif isinstance(body, Welcome):
+            self._welcome = body
         elif isinstance(body, Refusal):
-            self.error = body.error(self._address)
-        self.answered.set()
+            self._error = body.error(self._address)
+        return self._answered.set()
 
     def on_frame(self, header: Header) -> None:
         if header[0] != PING:
@@ -108,5 +144,5 @@ class _Greeting(Handler):
     def on_lost(self, error: Exception) -> None:
         if isinstance(error, ApsError):
             error = type(error)(f"{self._address} is no server for this aps: {error}")
-        self.error = self.error or error
-        self.answered.set()
+        self._error = self._error or error
+        self._answered.set()

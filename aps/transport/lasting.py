@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from aps.address import Address
+from aps.access import Access
+from aps.address import Address, Place
 from aps.errors import ApsError
 from aps.loops import ticks
 from aps.protocol.messages import Hello, Welcome
@@ -19,19 +20,30 @@ class Lasting(Handler, ABC):
     welcome: Welcome
 
     def __init__(
-        self, address: Address, hello: Hello, timeout: float, on_failure: Callable[[ApsError], None]
+        self,
+        place: Place,
+        access: Access,
+        hello: Hello,
+        timeout: float,
+        on_failure: Callable[[ApsError], None],
     ) -> None:
-        self.address = address
+        self.place, self._access = place, access
         self.stream: Stream | None = None
         self.error: ApsError | None = None
         self.trouble = 0.0  # seconds; a subclass clears it when work advances
         self._hello, self._timeout, self._on_failure = hello, timeout, on_failure
         self._tasks: set[asyncio.Task[None]] = set()
 
+    @property
+    def address(self) -> Address:
+        return self.place.now[0]
+
     async def open(self, instance: int | None = None) -> None:
-        """Connect. With `instance`, no other process at this address will do."""
+        """Connect. With `instance`, no other will do."""
         left = self._timeout - self.trouble
-        stream, self.welcome = await dial(self.address, self._hello, self, left, instance)
+        stream, self.welcome = await dial(
+            self.place, self._access, self._hello, self, left, instance
+        )
         if self.error:
             stream.close()
             raise self.error
@@ -89,7 +101,8 @@ class Lasting(Handler, ABC):
             if stream and stream is watched and stream.heard:
                 self.trouble = silence = 0.0
             watched = stream
-            if stream and silence > patience / 2:  # perhaps only this connection is dead
+            deposed = self.place.now[1] > self.welcome.epoch
+            if stream and (deposed or silence > patience / 2):  # perhaps only this one is dead
                 stream.fail(TimeoutError())
             elif stream:
                 stream.heard = False

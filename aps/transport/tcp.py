@@ -9,16 +9,18 @@ import asyncio
 import contextlib
 import os
 import socket
+import ssl
 import sys
 import weakref
-from collections.abc import Callable
+from collections import deque
 
 from aps import limits
-from aps.address import Address
-from aps.errors import ApsError, ProtocolError, UnavailableError
+from aps.errors import ApsError, ProtocolError
 from aps.protocol import frames
 from aps.protocol.frames import Header
 from aps.protocol.messages import Message, Refusal
+from aps.transport.gate import Gate
+from aps.transport.tls import Secure
 
 READS_PER_TURN = 8  # then other connections have theirs
 VECTORS = 512  # per system call; kernels take 1,024
@@ -64,7 +66,11 @@ class Stream:
         self.blocked = False  # the socket is full: write no more blocks until `on_turn`
         self.closed = False
         self.heard = False  # set by every read, for the owner to clear
+        self.gate: Gate | None = None
+        self.held = 0  # bytes behind the gate
+        self._behind: deque[tuple[int, bytes]] = deque()  # with their positions
         self._due = False  # the loop has a read scheduled
+        self._io = Secure(sock) if isinstance(sock, ssl.SSLSocket) else sock
         self._sock, self._handler = sock, handler
         self._outgoing = [memoryview(frames.PREAMBLE)]
         self._loop = asyncio.get_running_loop()
@@ -76,8 +82,13 @@ class Stream:
 
     def write(self, header: bytes, *payload: memoryview) -> None:
         """Queue a frame for `flush`. The payload is not copied: leave it alone until it is sent."""
-        self._outgoing.append(memoryview(header))
-        self._outgoing += payload
+        if (gate := self.gate) and (self._behind or gate.reached < gate.position):
+            self._behind.append((gate.position, frame := b"".join((header, *payload))))
+            self.held += len(frame)
+            gate.waiting.add(self._pass_gate)
+        else:
+            self._outgoing.append(memoryview(header))
+            self._outgoing += payload
 
     def lend(self, header: bytes, payload: memoryview) -> None:
         """Write a frame whose payload may change as soon as this returns."""
@@ -86,7 +97,7 @@ class Stream:
             return
         self.write(header, payload)
         self.flush()
-        if self._outgoing:
+        if self._outgoing and not self._behind:
             self._outgoing[-1] = memoryview(bytes(self._outgoing[-1]))
 
     def send(self, body: Message, number: int = 0) -> None:
@@ -108,21 +119,35 @@ class Stream:
             self._loop.remove_writer(self._sock.fileno())
             self._sock.close()
             self._outgoing.clear()
+            self._behind.clear()
 
     def fail(self, error: Exception) -> None:
         """Close, and tell the owner. If the cause is not the network, tell the other end too."""
         if not self.closed:
             if isinstance(error, ApsError) or not isinstance(error, OSError):
+                self.gate = None
                 self.send(Refusal.of(error))
             self.close()
             self._handler.on_lost(error)
+
+    def _pass_gate(self) -> None:
+        if self.closed or not (gate := self.gate):
+            return
+        while self._behind and self._behind[0][0] <= gate.reached:
+            self._outgoing.append(memoryview(self._behind.popleft()[1]))
+            self.held -= len(self._outgoing[-1])
+        if self._behind:
+            gate.waiting.add(self._pass_gate)
+        self.flush()
+        self._handler.on_turn()
+        self.flush()
 
     def _transmit(self) -> bool:
         """Send what the socket will take. Return whether nothing is left."""
         outgoing = self._outgoing
         try:
             while outgoing:
-                frames.consume(outgoing, self._sock.sendmsg(outgoing[:VECTORS]))
+                frames.consume(outgoing, self._io.sendmsg(outgoing[:VECTORS]))
         except BlockingIOError:
             return False
         except OSError:
@@ -130,7 +155,7 @@ class Stream:
             # end of the connection, after whatever the peer said last.
             outgoing.clear()
             with contextlib.suppress(OSError):
-                self._sock.shutdown(socket.SHUT_RDWR)
+                socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # TLS's own would drop TLS
             self._read_soon()
         return True
 
@@ -148,7 +173,7 @@ class Stream:
             for _ in range(READS_PER_TURN):
                 if self.closed:
                     return
-                count = self._sock.recvmsg_into(self.parser.buffers()[:VECTORS])[0]
+                count = self._io.recvmsg_into(self.parser.buffers()[:VECTORS])[0]
                 if not count:
                     raise ConnectionResetError("the connection was closed")
                 self.heard = True
@@ -178,8 +203,8 @@ class Stream:
         self._read()
 
     def _limit_backlog(self) -> None:
-        if self.blocked and (
-            len(self._outgoing) > 4 * limits.TENSORS
+        if (self.blocked or self.held) and (
+            len(self._outgoing) + len(self._behind) > 4 * limits.TENSORS
             or sum(map(len, self._outgoing[:VECTORS])) > 2 * limits.MESSAGE_BYTES
         ):
             raise ProtocolError("it keeps asking, and never reads the answers")
@@ -194,39 +219,3 @@ def _tune(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "linux" and sock.getsockname()[0] == sock.getpeername()[0]:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-
-
-def listen(host: str, port: int, options: str = "--host or --port") -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, where = min(found)  # IPv4 first, where a name has both
-        return socket.create_server(where[:2], family=family, backlog=4096)
-    except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise UnavailableError(
-            f"can't listen on {Address(host, port)}: {reason}; choose another {options}"
-        ) from None
-
-
-class Listener:
-    """Accepts connections on one address."""
-
-    def __init__(self, host: str, port: int, accept: Callable[[socket.socket, str], None]) -> None:
-        self._sock = listen(host, port)
-        self.address = Address(*self._sock.getsockname()[:2])
-        self._sock.setblocking(False)
-        self._accept = accept
-        self._task = asyncio.create_task(self._run())
-
-    async def close(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
-        self._sock.close()
-
-    async def _run(self) -> None:
-        while True:
-            try:
-                sock, where = await asyncio.get_running_loop().sock_accept(self._sock)
-                self._accept(sock, str(Address(*where[:2])))
-            except OSError:  # out of descriptors, or reset before it was accepted
-                await asyncio.sleep(0.05)

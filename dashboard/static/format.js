@@ -7,6 +7,8 @@ const MARKS = {
   death: { glyph: "✕", tone: "error", label: "death" },
   failover: { glyph: "⇄", tone: "warning", label: "failover" },
   checkpoint: { glyph: "◆", tone: "idle", label: "checkpoint" },
+  restore: { glyph: "↺", tone: "warning", label: "restore" },
+  unsaved: { glyph: "◇", tone: "error", label: "failed checkpoint" },
   refusal: { glyph: "!", tone: "warning", label: "refused gradient" },
 };
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });

@@ -97,7 +97,13 @@ function histogram(counts, bound) {
 
 const meter = (share) => element("i.meter", { style: `--fill: ${share.toFixed(2)}` });
 
+function backupOf({ backup, backup_progress: progress }) {
+  if (backup && progress === 1) return backup;
+  return tag("warning", progress == null ? "none" : `catching up, ${percent(progress)}`);
+}
+
 function showServers(job) {
+  const backups = job.etcd?.backups > 0, spares = job.etcd?.spares.length && note(`Spares: ${job.etcd.spares.join(", ")}`);
   const mapped = job.tables.slice(0, TABLES_MAPPED), rest = job.table_count - mapped.length;
   const largest = Math.max(...mapped.flatMap((each) => each.memory));
   const part = (size) => element("td.part", size ? element("div", { style: `--fill: ${Math.min(size / largest, 1).toFixed(2)}` }, bytes(size)) : "");
@@ -110,16 +116,17 @@ function showServers(job) {
       element("td", server.device ?? UNKNOWN),
       element("td", server.max_memory ? `${bytes(server.memory)} of ${bytes(server.max_memory)}` : UNKNOWN),
       element("td", meter(server.load ?? 0), percent(server.load)),
+      backups && element("td", backupOf(server)),
       sizes.map(part),
       rest > 0 && part(sizes.reduce((left, size) => left - size, server.memory)),
     );
   });
   const headings = [
-    ...["Server", "State", "Device", "Memory", "Load"].map((label) => element("th", label)),
+    ...["Server", "State", "Device", "Memory", "Load", ...(backups ? ["Backup"] : [])].map((label) => element("th", label)),
     ...mapped.map((each) => element("th.part", { title: each.name }, each.name, element("small", [each.dtype, ...each.rules].join(" · ")))),
     rest > 0 && element("th.part", `${whole(rest)} more`),
   ];
-  show(byId("servers"), table(headings, rows));
+  show(byId("servers"), table(headings, rows), spares);
 }
 
 function showNorms(job) {

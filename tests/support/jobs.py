@@ -10,10 +10,11 @@ import time
 import numpy as np
 
 import aps
-from aps.address import parse
+from aps.access import Access
+from aps.address import Place, parse
+from aps.errands import ask_once
 from aps.limits import BLOCK_BYTES
 from aps.loops import LoopThread
-from aps.monitor import ask_once
 from aps.protocol.messages import Survey
 from aps.server import Server
 
@@ -96,7 +97,7 @@ class Job:
 
 async def members(address):
     """The job's clients by name, as the lead sees them."""
-    report = await ask_once(parse(address)[0], Survey(), 10 * MOMENT)
+    report = await ask_once(Place(parse(address)[0]), Access.of(None), Survey(), 10 * MOMENT)
     clients = report.lead.clients if report.lead else ()
     return {client.name: client for client in clients if client.state in ("present", "lost")}
 

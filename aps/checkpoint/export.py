@@ -1,0 +1,75 @@
+"""A checkpoint's tensors under their own names, as one safetensors file."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from aps.checkpoint.folder import NAME, Folder
+from aps.checkpoint.manifest import Manifest
+from aps.checkpoint.shardfile import Reader
+from aps.errors import CheckpointError, UsageError
+
+
+def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
+    """`source` is a folder of checkpoints, or one of them. Return its number and its tensors'."""
+    folder = Folder(source)
+    if match := NAME.fullmatch(folder.path.name):
+        found: Manifest | None = (folder := Folder(folder.path.parent)).read(int(match[1]))[1]
+    else:
+        found = folder.newest(whole=True)
+    if not found:
+        raise CheckpointError(f"{source} has no checkpoint; name the servers' --checkpoint-dir")
+    tensors = _gather(folder, found, group)
+    partial = (target := target.expanduser()).parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        safetensors.numpy.save_file(tensors, partial, {"format": "pt"})  # as transformers expects
+        partial.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"can't write {target} ({error}); choose another file") from None
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return found.number, len(tensors)
+
+
+def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDArray[Any]]:
+    groups = sorted({each.table.group for each in found.tables})
+    if group not in (None, *groups):
+        raise UsageError(f"checkpoint {found.number} has no table {group!r}, only {groups}")
+    readers = [Reader(folder.verify(found, file)) for file in found.files]
+    chosen = [(n, t.table) for n, t in enumerate(found.tables) if group in (None, t.table.group)]
+    tensors, owners = dict[str, NDArray[Any]](), dict[str, str]()
+    for number, table in chosen:  # of a model's two tables with one tensor, the later counts
+        for name, values in _tensors(readers, found, number):
+            if owners.setdefault(name, table.group) != table.group:
+                raise UsageError(
+                    f"several of {groups} have a tensor {name!r}; pick one with --table"
+                )
+            tensors[name] = values
+    for _, table in chosen:
+        tensors |= {
+            alias: tensors[name] for alias, name in table.aliases.items() if name in tensors
+        }
+    if "__metadata__" in tensors:
+        raise UsageError("safetensors can't hold a tensor named '__metadata__'; rename it")
+    return tensors
+
+
+def _tensors(
+    readers: list[Reader], found: Manifest, table: int
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    layout, parts = found.tables[table].table.layout, found.parts(found.tables[table])
+    pieces = [
+        r.read(table, 0, layout, 0, p.size) for r, p in zip(readers, parts, strict=True) if p.size
+    ]
+    flat = np.concatenate(pieces).astype(layout.element, copy=False)
+    for index, (name, shape) in enumerate(zip(layout.names, layout.shapes, strict=True)):
+        values = flat[layout.offsets[index] : layout.offsets[index + 1]]
+        if layout.viewed:
+            values, shape = values.view(layout.viewed[index]), shape[:-1]
+        yield name, values.reshape(shape)

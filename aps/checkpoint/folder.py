@@ -1,0 +1,172 @@
+"""A folder of checkpoints, which a job's servers may share. Its calls block: `run` them."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, TypeVar
+
+from aps.checkpoint import manifest, shardfile
+from aps.checkpoint.manifest import FormatError, Manifest
+from aps.errors import CheckpointError
+from aps.protocol import messages as m
+
+log = logging.getLogger("aps")
+
+KEPT = 3
+NAME = re.compile(r"checkpoint-([0-9]{6,18})")
+
+T = TypeVar("T")
+
+
+class Folder:
+    def __init__(self, path: Path, job: str | None = None) -> None:
+        self.path, self.job = path.expanduser().absolute(), job
+        self.verified: set[tuple[Path, m.ShardFile, int]] = set()  # with when it was modified
+        self._disk = ThreadPoolExecutor(1, "aps-disk")  # one, so that work keeps its order
+        self._lock: IO[str] | None = None
+
+    def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
+        return asyncio.wrap_future(self._disk.submit(work))
+
+    def close(self) -> None:
+        self._disk.shutdown()
+        if self._lock:
+            self._lock.close()
+
+    def open(self) -> Manifest | None:
+        """The newest checkpoint whose files here are sound. Raises if there are only others."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            text = f"can't make the folder {self.path}: {error.strerror}"
+            raise CheckpointError(f"{text}; choose another --checkpoint-dir") from None
+        if not os.access(self.path, os.W_OK):
+            log.warning("%s is read-only, so no checkpoint can be saved there", self.path)
+        found = self.newest(whole=False)
+        if found and None not in (found.name, self.job) and found.name != self.job:
+            raise CheckpointError(
+                f"{self.path} belongs to the job {found.name!r}; "
+                f"give {self.job!r} a --checkpoint-dir of its own"
+            )
+        return found
+
+    def newest(self, *, whole: bool) -> Manifest | None:
+        faults = []
+        for number in self._complete():
+            try:
+                found = self.read(number)[1]
+                for file in found.files if whole else self.present(found) or found.files:
+                    self.verify(found, file)
+            except FormatError:
+                raise
+            except CheckpointError as error:
+                faults.append(str(error))
+            else:
+                for fault in faults:
+                    log.warning("going back to checkpoint %d, since %s", number, fault)
+                return found
+        if faults:
+            raise CheckpointError(
+                f"no checkpoint in {self.path} is sound: {'; '.join(faults)}. "
+                "Put back a good copy, or move the folder away to start afresh"
+            )
+        return None
+
+    def shelf(self) -> m.Shelf:
+        shelf = m.Shelf({}, max(self._numbers(), default=0), {})
+        for number in self._complete():
+            try:
+                shelf.checkpoints[number] = self.read(number)[1].job
+            except FormatError:
+                raise
+            except CheckpointError as error:
+                shelf.damage[number] = str(error)
+        return shelf
+
+    def read(self, number: int) -> tuple[bytes, Manifest]:
+        path = self._manifest(number)
+        try:
+            found = manifest.decode(text := path.read_bytes(), path)
+        except OSError as error:
+            raise CheckpointError(f"can't read {path}: {error.strerror}") from None
+        if found.number != number:
+            raise CheckpointError(f"{path} is of checkpoint {found.number}")
+        return text, found
+
+    def file(self, number: int, index: int, servers: int) -> Path:
+        return self._manifest(number).with_name(f"shard-{index}-of-{servers}.safetensors")
+
+    def present(self, found: Manifest) -> list[m.ShardFile]:
+        return [
+            f for f in found.files if self.file(found.number, f.index, len(found.files)).exists()
+        ]
+
+    def verify(self, found: Manifest, file: m.ShardFile) -> Path:
+        path = self.file(found.number, file.index, len(found.files))
+        try:
+            if (key := (path, file, path.stat().st_mtime_ns)) not in self.verified:
+                shardfile.verify(path, file)
+                self.verified.add(key)
+        except OSError as error:
+            raise CheckpointError(f"can't read {path}: {error.strerror}") from None
+        return path
+
+    def claim(self, label: str) -> None:
+        """Raise if another job is running in this folder. Each of a job's servers shares a lock."""
+        if self._lock:
+            self._lock.close()
+        with contextlib.suppress(OSError):  # read-only, or a file system without locks
+            self._lock = lock = (self.path / ".lock").open("a+", errors="replace")
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock.truncate(0)
+                print(label, end="", file=lock, flush=True)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            lock.seek(0)
+            if (holder := lock.read()) not in ("", label):
+                lock.close()
+                raise CheckpointError(
+                    f"{self.path} is in use by another job, that of {holder}; "
+                    "give each job a --checkpoint-dir of its own"
+                )
+
+    def commit(self, complete: Manifest) -> None:
+        writer = shardfile.Writer(self._manifest(complete.number))
+        try:
+            writer.write([manifest.encode(complete)])
+            writer.finish()
+        finally:
+            writer.abandon()
+        kept = self._complete()[:KEPT]
+        for number in self._numbers():
+            if number < complete.number and number not in kept:
+                with contextlib.suppress(OSError):  # the manifest first, so that it is then absent
+                    self._manifest(number).unlink(missing_ok=True)
+                    shutil.rmtree(self._manifest(number).parent, ignore_errors=True)
+
+    def discard(self, file: Path) -> None:
+        with contextlib.suppress(OSError):
+            file.unlink(missing_ok=True)
+            file.parent.rmdir()
+
+    def _manifest(self, number: int) -> Path:
+        return self.path / f"checkpoint-{number:06d}" / "manifest.json"
+
+    def _numbers(self) -> list[int]:
+        try:
+            names = [entry.name for entry in self.path.iterdir()]
+        except OSError as error:
+            raise CheckpointError(f"can't read the folder {self.path}: {error.strerror}") from None
+        return sorted(
+            (int(match[1]) for match in map(NAME.fullmatch, names) if match), reverse=True
+        )
+
+    def _complete(self) -> list[int]:
+        return [number for number in self._numbers() if self._manifest(number).exists()]

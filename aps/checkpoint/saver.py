@@ -1,0 +1,138 @@
+"""A server's part in saving a checkpoint. The loop copies blocks out, and a thread writes them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from aps.checkpoint import shardfile
+from aps.checkpoint.folder import Folder
+from aps.checkpoint.manifest import Manifest
+from aps.errors import CheckpointError
+from aps.protocol import messages as m
+from aps.protocol.reports import Saving
+from aps.store.image import describe
+from aps.store.mark import Mark
+from aps.store.store import Store
+
+log = logging.getLogger("aps")
+
+
+class Saver:
+    """`on_news` is called when there is something in `report` that the lead is waiting for."""
+
+    def __init__(self, store: Store, folder: Folder | None, on_news: Callable[[], None]) -> None:
+        self.status = Saving()
+        self.report: m.SaveReport | None = None
+        self.sealed = False  # the job's final checkpoint has been saved
+        self.outcomes: dict[int, m.Saved | None] = {}  # of this server's wishes
+        self._store, self._folder, self._on_news = store, folder, on_news
+        self._task: asyncio.Task[None] | None = None
+        self._uncommitted: Path | None = None
+
+    def apply(self, event: m.Event, founding: m.Founding) -> None:
+        store = self._store
+        match event:
+            case m.Hold() if event.checkpoint:
+                self.report, self._hold = m.SaveReport(event.checkpoint), event
+                # Every shard has applied the same events, so these are the same on all.
+                self._tables = list(map(describe, store.cut.tables))
+                self._defaults = dict(store.defaults)
+            case m.Write() if self.report:
+                self._start(partial(self._write, founding.label), self.report)
+            case m.Commit() if self.report:
+                self._uncommitted = None  # another server's manifest may name it from now on
+                self._start(partial(self._commit, founding.identity, event), self.report)
+            case m.Uncut():
+                self.close()
+            case m.Saved():
+                self._note(event)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        if self._folder and self._uncommitted:
+            self._folder.run(partial(self._folder.discard, self._uncommitted))
+        self.report = self._task = self._uncommitted = None
+
+    def _note(self, saved: m.Saved) -> None:
+        self.sealed |= saved.final
+        self.outcomes |= dict.fromkeys(self.outcomes.keys() & saved.wishes, saved)
+        if saved.error:
+            self.status.error = saved.error
+        elif saved.checkpoint > self.status.checkpoint:
+            self.status = Saving(saved.checkpoint, time.time())
+
+    def _start(
+        self,
+        work: Callable[[Folder, m.SaveReport], Coroutine[Any, Any, None]],
+        report: m.SaveReport,
+    ) -> None:
+        async def run() -> None:
+            try:
+                if not self._folder:
+                    raise CheckpointError("it has no folder; give every server --checkpoint-dir")
+                await work(self._folder, report)
+            except OSError as error:
+                where = self._folder and self._folder.path
+                report.error = f"shard {index} can't write to {where}: {error.strerror}"
+            except (CheckpointError, MemoryError) as error:
+                report.error = f"shard {index}: {error or 'out of memory'}"
+            self._on_news()
+
+        index = self._store.index
+        self._task = asyncio.create_task(run())
+
+    async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
+        await folder.run(partial(folder.claim, label))
+        self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
+        writer, batch, size = shardfile.Writer(self._uncommitted), list[bytes](), 0
+        try:
+            async for chunk in self._chunks():
+                batch.append(chunk)
+                if (size := size + len(chunk)) >= shardfile.CHUNK:
+                    await folder.run(partial(writer.write, batch))
+                    batch, size, report.progress = [], 0, report.progress + 1
+            await folder.run(partial(writer.write, batch))
+            report.file = m.ShardFile(self._store.index, *await folder.run(writer.finish))
+        finally:
+            folder.run(writer.abandon)
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        shards = [table.shard for table in self._store.cut.tables]
+        marked = [(n, s, s.marked) for n, s in enumerate(shards) if s.marked and s.blocks]
+        contents: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        for table, shard, mark in marked:
+            contents[f"{table}/steps"] = np.dtype(np.int64), (len(mark.steps), 3)
+            contents |= {
+                f"{table}/{n}": (shard.layout.master, (shard.shard.size,)) for n in mark.arrays
+            }
+        yield shardfile.header(contents)
+        for _, shard, mark in marked:
+            yield np.array(mark.steps, np.int64).tobytes()
+            for number in mark.arrays:
+                for block in range(len(shard.blocks)):
+                    yield await _take(mark, number, block)
+
+    async def _commit(
+        self, job: int, commit: m.Commit, folder: Folder, report: m.SaveReport
+    ) -> None:
+        numbered = zip(self._hold.tables, self._tables, strict=True)
+        tables = [replace(table, version=commit.versions[number]) for number, table in numbered]
+        contents = tables, self._defaults, self._hold.plans, commit.files
+        complete = Manifest(job, folder.job, report.number, time.time(), *contents)
+        await folder.run(partial(folder.commit, complete))
+        report.committed = True
+
+
+def _take(mark: Mark, number: int, block: int) -> "asyncio.Future[bytes]":
+    taken = asyncio.get_running_loop().create_future()
+    mark.fetch(number, block, lambda v: None if taken.done() else taken.set_result(v.tobytes()))
+    mark.release(number, block)
+    return taken

@@ -1,0 +1,14 @@
+"""aps checkpoint"""
+
+import uvloop
+
+from aps.access import Access
+from aps.address import parse
+from aps.cli import job_options as option
+from aps.errands import save_job
+
+
+def checkpoint(address: option.Job, timeout: option.Timeout = 5.0) -> None:
+    """Save a job now, in its servers' --checkpoint-dir."""
+    where = parse(address)
+    print(f"saved checkpoint {uvloop.run(save_job(where, Access.of(where), timeout))}")

@@ -1,0 +1,20 @@
+"""aps export"""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def export(
+    folder: Annotated[Path, typer.Argument(help="A --checkpoint-dir, or one checkpoint in it.")],
+    file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    table: Annotated[str | None, typer.Option(help="Only this table, model or store.")] = None,
+) -> None:
+    """Write the newest checkpoint's tensors under their own names."""
+    from aps.checkpoint.export import export as write
+
+    logging.basicConfig(format="aps: %(message)s")
+    number, tensors = write(folder, file, table)
+    print(f"wrote {file}, with {tensors:,} tensor{'s' * (tensors != 1)} of checkpoint {number}")

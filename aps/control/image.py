@@ -1,0 +1,74 @@
+"""The lead as plain data, for its backup. Its catalog is left out, since any store has that."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from aps.consistency import Consistency
+from aps.control import controller
+from aps.control.catalog import Entry
+from aps.control.controller import Controller
+from aps.control.group import Group, Member
+from aps.control.lead import Lead
+from aps.protocol import messages as m
+
+RETURN_SECONDS = 5.0  # for clients to find a new lead, before they count as lost
+
+
+class GroupImage(Struct, frozen=True):
+    name: str
+    consistency: Consistency | None
+    paced: bool
+    published: m.Roster | None
+    barriers: int
+    seen: dict[int, int]
+    members: list[tuple[int, str, int, int | None, bool, int, int, int | None]]
+    controllers: list[controller.Image]
+
+
+class Image(Struct, frozen=True):
+    groups: list[GroupImage] = []
+    decided: int = 0
+    tables: int = 0  # made so far, as are the next two
+    cuts: int = 0
+    checkpoints: int = 0
+
+
+def image_of(lead: Lead) -> Image:
+    groups = [
+        GroupImage(
+            g.name, g.consistency, g.paced, g.published, g.barriers, g.seen,
+            [(x.session, x.name, x.admitted, x.rank, x.present, x.barrier, x.configured,
+              x.displaced) for x in g.members.values()],
+            [each.image(g.name) for each in g.controllers],
+        )
+        for g in lead.groups.values()
+    ]  # fmt: skip
+    return Image(groups, lead.decided, lead.catalog.made, lead.cuts.made, lead.saves.made)
+
+
+def restored(tables: Iterable[m.Table], plans: Iterable[m.PlanState], checkpoints: int) -> Image:
+    """A lead with no members, for a job that begins from a checkpoint or from nothing."""
+    groups: dict[str, GroupImage] = {}
+    for table in sorted(tables, key=lambda table: not table.loose):
+        groups[table.group] = GroupImage(table.group, table.consistency, False, None, 0, {}, [], [])
+    for plan in plans:
+        if plan.group in groups:
+            groups[plan.group].controllers.append(controller.Image(plan))
+    return Image(list(groups.values()), checkpoints=checkpoints)
+
+
+def impose(lead: Lead, image: Image, tables: Iterable[Entry]) -> None:
+    lead.decided, lead.catalog.made = image.decided, image.tables
+    lead.cuts.made, lead.saves.made = image.cuts, image.checkpoints
+    for entry in tables:
+        lead.catalog.adopt(entry)
+    for each in image.groups:
+        group = lead.groups[each.name] = Group(each.name)
+        group.consistency, group.paced = each.consistency, each.paced
+        group.published, group.barriers, group.seen = each.published, each.barriers, each.seen
+        group.controllers = list(map(Controller.of, each.controllers))
+        for x in each.members:
+            member = Member(x[0], x[1], group, x[2], x[3], x[4], -RETURN_SECONDS, *x[5:])
+            group.members[member.session] = lead.members[member.session] = member
+        group.announced = m.Standing(workers=group.size, gathered=not group.missing)

@@ -1,0 +1,126 @@
+"""etcd's JSON gateway. TLS and passwords come from the variables that etcdctl reads."""
+
+import contextlib
+import json
+import os
+import ssl
+from collections import deque
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import aiohttp
+
+from aps.address import Etcd
+from aps.errors import AuthError, UnavailableError, UsageError
+
+CALL = aiohttp.ClientTimeout(total=2)
+WATCH = aiohttp.ClientTimeout(connect=2, sock_read=10)  # a quiet stream may be a dead one
+UNAUTHENTICATED, DENIED = 16, 7  # gRPC's codes
+FAILURES = aiohttp.ClientError, TimeoutError, ValueError
+
+Json = dict[str, Any]
+
+
+class Gateway:
+    def __init__(self, where: Etcd) -> None:
+        self._where, self._endpoints = where, deque(where.endpoints)
+        secure = where.secure or "ETCDCTL_CACERT" in os.environ
+        self._scheme, self._tls = "http" + "s" * secure, _context() if secure else None
+        user, _, password = os.environ.get("ETCDCTL_USER", "").partition(":")
+        self._login = where.login or (user, password or os.environ.get("ETCDCTL_PASSWORD", ""))
+        # A member that is cut off from the others then ends its watches, instead of going quiet.
+        self._headers = {"Grpc-Metadata-Hasleader": "true"}
+        self._http = aiohttp.ClientSession()
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def call(self, path: str, body: Json) -> Json:
+        """Try each endpoint once. A call that raises may still take effect."""
+        reason = ""
+        for _ in self._endpoints.copy():
+            endpoint = self._endpoints[0]
+            try:
+                return await self._call(path, body)
+            except aiohttp.ClientConnectorCertificateError as error:
+                raise AuthError(
+                    f"the certificate of etcd at {endpoint} is not trusted "
+                    f"({error.certificate_error}); name its CA in ETCDCTL_CACERT"
+                ) from None
+            except FAILURES as error:
+                reason = str(getattr(error, "strerror", None) or error) or "no answer"
+                if self._endpoints[0] == endpoint:
+                    self._endpoints.rotate(-1)
+        raise UnavailableError(
+            f"can't reach {self._where} ({reason}); check that etcd is running, "
+            "and for TLS set ETCDCTL_CACERT"
+        )
+
+    async def watch(self, request: Json) -> AsyncGenerator[Json, None]:
+        """Yield events, until the stream breaks, falls quiet or is cancelled by etcd."""
+        with contextlib.suppress(*FAILURES):
+            async with self._post("watch", {"create_request": request}, WATCH) as response:
+                async for line in response.content:
+                    result = json.loads(line).get("result")
+                    if not result or result.get("canceled"):
+                        return
+                    for event in result.get("events", ()):
+                        yield event
+
+    async def _call(self, path: str, body: Json) -> Json:
+        answer = await self._ask(path, body)
+        if _refused(answer) and self._login[0]:  # the first call, or its token has expired
+            self._headers.pop("Authorization", None)
+            name, password = self._login
+            answer = await self._ask("auth/authenticate", {"name": name, "password": password})
+            if "token" in answer:
+                self._headers["Authorization"] = answer["token"]
+                answer = await self._ask(path, body)
+        if _refused(answer):
+            raise AuthError(
+                f"{self._where} says {_complaint(answer)!r}; set ETCDCTL_USER=NAME:PASSWORD for a "
+                "user who may read and write /aps/"
+            )
+        if complaint := _complaint(answer):
+            raise ValueError(complaint)
+        return answer
+
+    async def _ask(self, path: str, body: Json) -> Json:
+        async with self._post(path, body, CALL) as response:
+            answer = json.loads(await response.read())
+        if not isinstance(answer, dict):
+            raise ValueError("it isn't etcd")
+        return answer
+
+    def _post(self, path: str, body: Json, timeout: aiohttp.ClientTimeout) -> Any:
+        url, tls = f"{self._scheme}://{self._endpoints[0]}/v3/{path}", self._tls
+        return self._http.post(
+            url,
+            json=body,
+            headers=self._headers,
+            timeout=timeout,
+            ssl=tls or True,
+            allow_redirects=False,
+        )
+
+
+def _complaint(answer: Json) -> str:
+    return str(answer.get("message") or answer.get("error") or "")
+
+
+def _refused(answer: Json) -> bool:
+    words = "user name is empty", "authentication failed", "revision of auth store"
+    coded = answer.get("code") in (UNAUTHENTICATED, DENIED)
+    return coded or any(each in _complaint(answer) for each in words)
+
+
+def _context() -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=os.environ.get("ETCDCTL_CACERT"))
+        if certificate := os.environ.get("ETCDCTL_CERT"):
+            context.load_cert_chain(certificate, os.environ.get("ETCDCTL_KEY"))
+    except OSError as error:
+        raise UsageError(
+            f"can't use ETCDCTL_CACERT, _CERT or _KEY: {error.strerror}; name PEM files"
+        ) from None
+    return context

@@ -1,0 +1,33 @@
+"""What a job keeps in etcd, as JSON under /aps/JOB/.
+
+servers/ID   a `Node`, for as long as its lease lasts
+shards/N     a `Record`, which changes only by compare-and-swap
+ended        written when the job is stopped, for backups and spares to go too
+"""
+
+from msgspec import Struct
+
+from aps.address import parse_one
+
+
+class Node(Struct, frozen=True):
+    """One server process."""
+
+    id: str
+    address: str
+    shards: int  # that it was told the job has
+    backups: int
+    holds: tuple[int, ...] = ()  # the shards of its folder's newest checkpoint
+
+    def __post_init__(self) -> None:
+        parse_one(self.address)
+
+    @property
+    def host(self) -> str:
+        return parse_one(self.address).host
+
+
+class Record(Struct, frozen=True):
+    epoch: int  # grows with each new primary
+    primary: Node
+    backup: Node | None = None  # only one that has all that the primary has acknowledged

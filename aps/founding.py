@@ -1,0 +1,120 @@
+"""Making a list of servers one job. The first client to come does it, from a checkpoint if any."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from aps.errors import CheckpointError, UsageError
+from aps.loops import everyone
+from aps.protocol import messages as m
+from aps.protocol.job import require_same, restarted
+from aps.transport.channel import Channel
+
+Job = tuple[m.Server, ...]
+
+
+async def found(
+    channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
+) -> tuple[Job, m.Founding]:
+    """A client that has been in a job brings its servers and its identity, and joins no other."""
+    job = tuple(m.Server(c.welcome.instance, str(c.address)) for c in channels)
+    _require_distinct(job)
+    stale = [c for c in channels if c.welcome.job and _instances(c.welcome.job) != _instances(job)]
+    for channel in stale:
+        if not _restarted_in_place(channel, job, discovered):
+            require_same(channel.welcome.job, job)
+    if current := [c for c in channels if c.welcome.job and c not in stale]:
+        founding, stale = m.Founding(current[0].welcome.identity), []  # another client was first
+    else:
+        founding = await _choose(channels)
+    for before, was in [(known, identity), *((c.welcome.job, c.welcome.identity) for c in stale)]:
+        if was and (was != founding.identity or (stale and not founding.restored)):
+            changed = (new for new in job if new.instance not in _instances(before))
+            raise restarted(next(changed, job[0]).address)
+    if stale:
+        loss = "a server had restarted, so the writes after that checkpoint are lost"
+        founding = replace(founding, loss="; ".join(filter(None, [founding.loss, loss])))
+        await everyone(channel.ask(m.Reset(channel.welcome.job)) for channel in stale)
+    return job, await _bind(channels, job, founding, fresh=len(current) < len(channels))
+
+
+async def _bind(
+    channels: Sequence[Channel], job: Job, founding: m.Founding, *, fresh: bool
+) -> m.Founding:
+    async def request(founding: m.Founding) -> m.Bind:
+        text = await _recall(channels, founding.restored) if fresh and founding.restored else b""
+        return m.Bind(job, channels[0].welcome.address, founding, text)
+
+    # Clients that disagree meet at this one server, and the loser has then bound no other.
+    arbiter = min(channels, key=lambda channel: channel.welcome.instance)
+    settled = await arbiter.expect(await request(founding), m.Founding)
+    bind = await request(settled)
+    await everyone(channel.ask(bind) for channel in channels)
+    return settled
+
+
+async def _choose(channels: Sequence[Channel]) -> m.Founding:
+    """The newest checkpoint that every server can restore its part of."""
+    lead = channels[0].welcome
+    shelves = await everyone(channel.expect(m.Browse(), m.Shelf) for channel in channels)
+    jobs = {
+        s.checkpoints[max(s.checkpoints)]: c
+        for c, s in zip(channels, shelves, strict=True)
+        if s.checkpoints
+    }
+    if len(jobs) > 1:
+        raise CheckpointError(
+            f"the folders of {' and '.join(str(c.address) for c in jobs.values())} hold different "
+            "jobs' checkpoints; give these servers the folders of one job"
+        )
+    highest = max(shelf.highest for shelf in shelves)
+    faults = {number: text for shelf in shelves for number, text in shelf.damage.items()}
+    for number in sorted({n for shelf in shelves for n in shelf.checkpoints}, reverse=True):
+        try:
+            text = await _recall(channels, number)
+            await everyone(c.ask(m.Vouch(text, i, len(channels))) for i, c in enumerate(channels))
+        except CheckpointError as error:
+            faults[number] = str(error)
+        else:
+            loss = _listed({n: fault for n, fault in faults.items() if n > number})
+            return m.Founding(next(iter(jobs)), lead.label, number, highest, loss)
+    if faults:
+        raise CheckpointError(
+            f"these servers can't restore their job: {_listed(faults)}. Give them one shared "
+            "folder, or list as many as saved it, in the same order and with their own folders"
+        )
+    return m.Founding(lead.instance, lead.label, 0, highest)
+
+
+async def _recall(channels: Sequence[Channel], number: int) -> bytes:
+    """Any server's manifest will do, since none is written until every file is synced."""
+    for channel in channels:
+        if text := (await channel.expect(m.Manifest(number), m.Manifest)).text:
+            return text
+    raise CheckpointError(f"no server has the manifest of checkpoint {number}")
+
+
+def _listed(faults: dict[int, str]) -> str:
+    ordered = sorted(faults.items(), reverse=True)
+    return "; ".join(f"checkpoint {number} can't be used ({fault})" for number, fault in ordered)
+
+
+def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
+    """Does the list differ from its job only by restarts? Any other is the client's mistake."""
+    before = survivor.welcome.job
+    return len(before) == len(job) and all(
+        old.instance == new.instance
+        or (new.instance not in _instances(before) and (discovered or old.address == new.address))
+        for old, new in zip(before, job, strict=True)
+    )
+
+
+def _instances(job: Job) -> list[int]:
+    return [server.instance for server in job]
+
+
+def _require_distinct(job: Job) -> None:
+    named: dict[int, m.Server] = {}
+    for server in job:
+        if (twin := named.setdefault(server.instance, server)) is not server:
+            raise UsageError(f"{twin.address} and {server.address} are one server; list it once")

@@ -1,0 +1,168 @@
+"""A primary's end of its backup: all that changes its store goes here first.
+
+Catching up takes no snapshot and no pause. Blocks are copied within the same stream, each as it is
+at that position, and overwrite whatever the earlier ops made of it on the backup.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from aps.kernels.base import Slot
+from aps.protocol import frames
+from aps.protocol import messages as m
+from aps.protocol.frames import ACK, DATA, PING, Header, pack
+from aps.replication import ops
+from aps.store.image import image_of
+from aps.store.store import Store
+from aps.store.table import Table
+from aps.transport.gate import Gate
+from aps.transport.tcp import Handler, Stream
+
+log = logging.getLogger("aps")
+
+BACKLOG = 48 * 2**20  # bytes that the backup may be behind, before writers lose their credit
+FILLS = 8  # blocks of a catch-up in flight
+
+
+class Feed(Handler):
+    def __init__(self, store: Store, standing: Callable[[], ops.Standing]) -> None:
+        self.gate = Gate()
+        self.stream: Stream | None = None
+        self.busy = False  # give it no more blocks until `on_ready`
+        self.listed = False  # etcd may say that it can take over
+        self.whole = False
+        self.progress = 0.0
+        self.on_ready: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None  # it is whole, or lost
+        self._store, self._standing = store, standing
+
+    @property
+    def lost(self) -> bool:
+        return bool(self.stream and self.stream.closed)
+
+    def start(self, stream: Stream) -> None:
+        self.stream, self._silence = stream, 0.0
+        self._base = self._position = max(self.gate.position, self.gate.reached)
+        self._bytes = self._taken = 0
+        self._gating = False  # nobody need wait while a newcomer compiles its kernels
+        self._waiting: deque[list[bytes]] = deque()  # behind a block that a GPU has yet to give
+        self.restart()
+
+    def restart(self) -> None:
+        """The store has been replaced."""
+        if not self.stream:
+            return
+        store, self.whole = self._store, False
+        place = store.index, store.servers
+        self.send(
+            ops.Begin(self._standing(), *place, store.sessions, store.rosters, store.defaults)
+        )
+        for table in store.tables.values():
+            self.send(image_of(table))
+        self._imaged, self._whole_at = self._position, 0
+        self._fills, self._filling = self._catch_up(), deque[int]()
+        self._fill()
+
+    def drop(self) -> None:
+        """Go on alone. Only once etcd no longer lists the backup may the gate open."""
+        if self.stream:
+            self.stream.close()
+        self.stream, self.busy, self.listed, self.whole = None, False, False, False
+        self.gate.open_to(self.gate.position)
+        self.on_ready()
+
+    def send(self, op: ops.Op) -> None:
+        self._emit(frames.message(m.Copy(m.encode(op))), memoryview(b""))
+
+    def write(
+        self, session: int, table: Table, kind: int, block: int, slot: Slot | None, seen: int
+    ) -> None:
+        payload = slot.bytes[: table.shard.lengths[block]] if slot else memoryview(b"")
+        self._emit(pack(kind, 0, table.id, session, block, len(payload), seen), payload)
+
+    def tick(self, seconds: float) -> None:
+        if (stream := self.stream) and not stream.closed:
+            self._silence, stream.heard = 0.0 if stream.heard else self._silence + seconds, False
+            stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
+            stream.flush()
+            if self._silence > ops.SILENT_SECONDS:
+                stream.fail(TimeoutError())
+
+    def on_frame(self, header: Header) -> None:
+        if header[0] != ACK:
+            return super().on_frame(header)
+        reached, self._taken = self._base + header[3], header[6]
+        self._gating |= reached >= self._imaged
+        while self._filling and self._filling[0] <= reached:
+            self._filling.popleft()
+        self._fill()
+        self.gate.open_to(reached)
+        if self.busy and self._bytes - self._taken < BACKLOG // 2:
+            self.busy = False
+            self.on_ready()
+        if not self.whole and 0 < self._whole_at <= reached:
+            self.whole = True
+            self.on_change()
+        return None
+
+    def on_message(self, number: int, body: m.Message) -> None:
+        if not isinstance(body, m.Refusal):
+            return super().on_message(number, body)
+        return log.warning("the backup has given up: %s", body.text)
+
+    def on_lost(self, error: Exception) -> None:
+        self.on_change()
+
+    def _advance(self, size: int) -> None:
+        self._position, self._bytes = self._position + 1, self._bytes + size
+        self.busy |= self._bytes - self._taken > BACKLOG
+        if self._gating:
+            self.gate.position = self._position
+
+    def _emit(self, header: bytes, payload: memoryview) -> None:
+        assert self.stream
+        self._advance(len(payload))
+        if self._waiting:
+            self._waiting.append([header + payload])
+        else:
+            self.stream.lend(header, payload)
+            self.stream.flush()
+
+    def _fill(self) -> None:
+        while len(self._filling) < FILLS and next(self._fills, False):
+            self._filling.append(self._position)
+
+    def _catch_up(self) -> Iterator[bool]:
+        store, tables = self._store, list(self._store.tables.values())
+        blocks = [(table, block) for table in tables for block in range(len(table.shard.blocks))]
+        for done, (table, block) in enumerate(blocks):
+            self.progress = done / len(blocks)
+            if store.tables.get(table.id) is table:
+                self._copy(table, block)
+                yield True
+        for table in store.tables.values():
+            for session, cursor in table.cursors.items():
+                for block, reply in cursor.replies.items():
+                    self.send(ops.Reply(table.id, session, block, reply))
+        self.send(ops.Whole())
+        self._whole_at = self._position
+
+    def _copy(self, table: Table, block: int) -> None:
+        shard, (start, stop) = table.shard, table.shard.blocks[block]
+        arrays = shard.arrays | ({ops.SUM: table.accumulator.sum} if table.accumulator else {})
+        for number, array in arrays.items():
+            self._advance(size := (stop - start) * shard.layout.master.itemsize)
+            self._waiting.append(frame := list[bytes]())
+            header = pack(DATA, number, table.id, 0, block, size, 0)
+            self._store.backend.fetch(array, start, stop, partial(self._fetched, frame, header))
+
+    def _fetched(self, frame: list[bytes], header: bytes, values: NDArray[Any]) -> None:
+        frame.append(header + values.tobytes())
+        while self.stream and self._waiting and self._waiting[0]:
+            self.stream.write(self._waiting.popleft()[0])
+            self.stream.flush()

@@ -1,0 +1,21 @@
+"""What a server's parts are told when it starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aps.access import Access
+from aps.address import Place
+from aps.checkpoint.folder import Folder
+
+
+@dataclass
+class Settings:
+    access: Access
+    evict_after: float
+    exit_when_done: bool
+    folder: Folder | None
+    checkpoint_every: float
+    replicated: bool
+    address: str | None = None  # where other servers can find this one
+    label: str = ""
+    lead: Callable[[], Place | None] | None = None  # where etcd has it

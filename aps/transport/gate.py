@@ -1,0 +1,17 @@
+"""What keeps a primary from saying anything that its backup doesn't yet know."""
+
+from collections.abc import Callable
+
+
+class Gate:
+    """A frame that is written at one `position` leaves once the backup has `reached` that."""
+
+    def __init__(self) -> None:
+        self.position = self.reached = 0
+        self.waiting: set[Callable[[], None]] = set()
+
+    def open_to(self, position: int) -> None:
+        self.reached = max(self.reached, position)
+        waiting, self.waiting = self.waiting, set()
+        for release in waiting:
+            release()
