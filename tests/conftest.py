@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import subprocess
 import threading
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hypothesis import HealthCheck, settings
 import aps
 from aps.processes import Family
 from tests.support import fake_cuda
+from tests.support.etcd import Etcd, Fleet
 from tests.support.jobs import Job, eventually
 from tests.support.proxy import Proxy
 
@@ -94,3 +96,27 @@ async def proxy(nothing_leaks):
 def family(nothing_leaks):
     with Family() as children:
         yield children
+
+
+@pytest.fixture
+def etcd(nothing_leaks, tmp_path):
+    with Family(grace=0) as members:
+        yield Etcd(members, tmp_path)
+
+
+@pytest.fixture
+async def fleet(etcd, family):
+    """`await fleet(shards, backups)` is a job in etcd, to `add` server processes to."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda shards, backups, name="job": stack.enter_async_context(
+            Fleet(family, f"etcd://{etcd.endpoints}/{name}", shards, backups)
+        )
+
+
+@pytest.fixture
+def alone():
+    """The start of a command that runs the rest in a network with only loopback."""
+    command = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip("this user can't make namespaces")
+    return [*command, "sh", "-c", 'ip link set lo up && "$@"', "-"]

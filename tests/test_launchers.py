@@ -7,8 +7,6 @@ import sys
 import tempfile
 import threading
 
-import pytest
-
 from aps.processes import python
 from aps.relay import Relay
 from tests.support.jobs import free_port
@@ -69,17 +67,13 @@ async def test_under_torchrun_sync_gives_the_weights_of_distributed_data_paralle
     assert sorted(output.splitlines()) == ["0: 0 of 2", "1: 1 of 2"]
 
 
-def test_servers_as_ray_actors():
+def test_servers_as_ray_actors(alone):
     # Ray listens on every interface and probes for clouds, so it gets a network with only loopback.
     # Its processes end with their namespace.
-    alone = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-    if subprocess.run([*alone, "true"], **PIPES).returncode:
-        pytest.skip("this user can't make namespaces")
-    command = [*alone, "sh", "-c", 'ip link set lo up && "$@"', "-"]
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for Ray's sockets
         env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env = os.environ | env | {"RAY_TMPDIR": folder}
-        output = subprocess.check_output([*command, *python("tests.support.on_ray")], env=env)
+        output = subprocess.check_output([*alone, *python("tests.support.on_ray")], env=env)
     assert output.endswith(b"all well\n")
 
 

@@ -129,7 +129,7 @@ async def test_exit_when_done_waits_for_every_expected_worker(serve):
         pass
     async with job.client(zeros(2), workers=2):
         await job.read(zeros(2))
-        assert not any(server._done_at for server in job.servers)
+        assert not any(server.desk._done for server in job.servers)
     for server in job.servers:
         await job.on_servers(server.wait())
 

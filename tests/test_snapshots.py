@@ -40,7 +40,7 @@ async def test_writers_go_on_while_a_snapshot_is_read(serve, proxy, device):
     await ps.step()
     link.flow()
     assert (await snapshot, set(seen)) == (1, {1})
-    await eventually(lambda: job.servers[0].store.table(1).shard._saved is None)
+    await eventually(lambda: job.servers[0].store.table(1).shard.marked is None)
 
 
 async def test_a_reader_that_stalls_loses_its_snapshot_and_takes_another(serve, proxy, monkeypatch):

@@ -27,7 +27,7 @@ class Description(Struct, frozen=True):
     rules: list[RuleSpec]
     groups: list[m.Count]  # which of those each tensor takes
     own_rules: bool
-    version: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    version: Annotated[int, Meta(ge=0, le=2**62)] = 0
 
     def __post_init__(self) -> None:
         tensors = len(self.table.layout.names) if self.rules else 0

@@ -91,6 +91,8 @@ async def _attempt(
                 raise ConnectionRefusedError("it is a backup or a spare; use the etcd:// address")
             if instance not in (None, welcome.instance):
                 raise restarted(address, saves=welcome.saves)
+            if greeting.error:
+                raise greeting.error
         except BaseException:
             greeting.stream.close()
             raise
@@ -109,13 +111,13 @@ class _Greeting(Handler):
         self._nonces = secrets.token_bytes(16)  # ours, and then the server's
         self._answered = asyncio.Event()
         self._welcome: Welcome | None = None
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self.stream.send(replace(hello, nonce=self._nonces))
 
     async def welcome(self) -> Welcome:
         await self._answered.wait()
-        if self._error or not (welcome := self._welcome):
-            raise self._error or ConnectionResetError()
+        if not (welcome := self._welcome):
+            raise self.error or ConnectionResetError()
         token = self._token
         if token and not hmac.compare_digest(welcome.proof, proof(token, "server", self._nonces)):
             raise AuthError(
@@ -130,11 +132,11 @@ class _Greeting(Handler):
             return self.stream.send(Proof(proof(self._token, "client", self._nonces)))
         if isinstance(body, Challenge):
             text = f"server {self._address} asks for its job's token; set APS_TOKEN, or pass token="
-            self._error = AuthError(text)
+            self.error = AuthError(text)
         elif isinstance(body, Welcome):
             self._welcome = body
         elif isinstance(body, Refusal):
-            self._error = body.error(self._address)
+            self.error = body.error(self._address)
         return self._answered.set()
 
     def on_frame(self, header: Header) -> None:
@@ -144,5 +146,5 @@ class _Greeting(Handler):
     def on_lost(self, error: Exception) -> None:
         if isinstance(error, ApsError):
             error = type(error)(f"{self._address} is no server for this aps: {error}")
-        self._error = self._error or error
+        self.error = self.error or error
         self._answered.set()
