@@ -122,8 +122,10 @@ class Election:
         )
 
     def _backups(self) -> dict[int, Node]:
+        """None are chosen while a shard has no primary, since that needs a server more."""
         records = {s: r for s, r in self._registry.records.items() if s < self._node.shards}
-        return placement(records, self._registry.nodes) if self._node.backups else {}
+        ready = self._node.backups and len(records) == self._node.shards
+        return placement(records, self._registry.nodes) if ready else {}
 
     async def _renew(self) -> None:
         async for _ in ticks(LEASE_SECONDS / 4):
@@ -144,7 +146,8 @@ class Election:
                 self._say(str(error))
                 await asyncio.sleep(PERIOD / 5)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), PERIOD)
+                async with asyncio.timeout(PERIOD):  # 3.11's wait_for can swallow a cancellation
+                    await self._changed.wait()
 
     async def _as_primary(self, shard: int) -> None:
         registry, feed, epoch = self._registry, self._board.feed, self._board.desk.epoch
@@ -258,7 +261,8 @@ async def _refuses(node: Node) -> bool:
     """A frozen process still accepts connections, and a host that is cut off says nothing."""
     with contextlib.suppress(OSError):
         try:
-            (await asyncio.wait_for(connect(parse_one(node.address)), 2 * PERIOD)).close()
+            async with asyncio.timeout(2 * PERIOD):
+                (await connect(parse_one(node.address))).close()
         except ConnectionRefusedError:
             return True
     return False

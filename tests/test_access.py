@@ -138,7 +138,8 @@ async def test_the_dashboard_needs_the_key_and_speaks_tls(family, pems, monkeypa
 def test_run_makes_a_token_and_shares_it_only_with_its_user(family, pems):
     worker = (
         "import aps, numpy, os, signal\n"
-        "aps.blocking.Client(numpy.zeros(4)).start(); print(os.environ['APS_ADDRESS']); signal.pause()"
+        "aps.blocking.Client(numpy.zeros(4)).start()\n"
+        "print(os.environ['APS_ADDRESS']); signal.pause()"
     )
     command = python(
         "aps", "run", "--servers=2", f"--tls-cert={pems[1]}", sys.executable, "-c", worker

@@ -1,6 +1,5 @@
 """Whatever befalls a checkpoint, the last good one stays, and a loss is reported."""
 
-import asyncio
 import json
 import random
 import shutil
@@ -107,7 +106,7 @@ async def test_one_manifest_is_enough(serve, tmp_path):
 async def test_training_outlasts_a_disk_that_takes_nothing(
     family, alone, tmp_path, mishap, cure, complaint
 ):
-    script = 'mount -t tmpfs -o size=1M none "$0"; "$@" & while read c; do eval "$c"; echo; done'
+    script = 'mount -t tmpfs -o size=1M none "$0"; "$@" & while read -r c; do eval "$c"; echo; done'
     serve = python("aps", "serve", f"--checkpoint-dir={tmp_path}")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     shell = family.spawn(["unshare", "-rm", "sh", "-c", script, tmp_path, *serve], **pipes)
@@ -241,8 +240,7 @@ async def test_a_mangled_manifest_is_an_error_and_nothing_worse(serve, tmp_path)
     for mangled in sorted(accepted):
         path.write_bytes(mangled)
         try:
-            async with aps.server.Server(checkpoint_dir=tmp_path, max_memory=2**20) as server:
-                async with aps.KVStore(address=str(server.address), readonly=True):
-                    await asyncio.sleep(0)
+            async with Job(1, checkpoint_dir=tmp_path, max_memory=2**20) as job:
+                await job.store(readonly=True)
         except aps.ApsError as error:
             assert type(error) is not aps.ApsError, mangled  # which would stand for a crash

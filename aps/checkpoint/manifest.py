@@ -1,5 +1,7 @@
 """What a checkpoint holds, apart from its arrays. It is written last, and so marks it complete."""
 
+from typing import Annotated
+
 import msgspec
 import xxhash
 from msgspec import Struct
@@ -20,7 +22,7 @@ class Manifest(Struct, frozen=True):
     job: int  # its identity
     name: str | None  # in etcd
     number: int
-    time: float
+    time: Annotated[float, msgspec.Meta(ge=0, le=2**36)]
     tables: list[Description]
     defaults: dict[str, m.Patterns]
     plans: tuple[m.PlanState, ...]
@@ -61,8 +63,10 @@ def decode(text: bytes, where: object) -> Manifest:
         envelope = msgspec.json.decode(text, type=_Envelope)
         if version < 1 or xxhash.xxh3_64_hexdigest(envelope.checkpoint) != envelope.checksum:
             raise ValueError("its checksum is wrong")
-        return msgspec.json.decode(envelope.checkpoint, type=Manifest)
+        found = msgspec.json.decode(envelope.checkpoint, type=Manifest)
+        msgspec.msgpack.encode(found)  # JSON has integers that no message could carry
+        return found
     except FormatError:
         raise
-    except (ValueError, RecursionError, ApsError) as error:
+    except (ValueError, OverflowError, RecursionError, ApsError) as error:
         raise CheckpointError(f"{where} is damaged: {error}") from None

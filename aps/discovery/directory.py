@@ -28,7 +28,7 @@ class Directory:
                 async with registry:
                     await asyncio.Event().wait()
 
-            self._thread.submit(follow())
+            self._following = self._thread.submit(follow())  # a loop holds its tasks weakly
             self.places = await asyncio.wrap_future(self._thread.submit(find(registry, timeout)))
 
     def close(self) -> None:

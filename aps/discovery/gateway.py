@@ -1,5 +1,6 @@
 """etcd's JSON gateway. TLS and passwords come from the variables that etcdctl reads."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -34,6 +35,7 @@ class Gateway:
 
     async def close(self) -> None:
         await self._http.close()
+        await asyncio.sleep(0.25 if self._tls else 0)  # aiohttp doesn't wait for TLS to say goodbye
 
     async def call(self, path: str, body: Json) -> Json:
         """Try each endpoint once. A call that raises may still take effect."""

@@ -25,7 +25,8 @@ class Etcd:
         peers = [f"http://127.0.0.1:{port}" for _, port in self._ports]
         clients = f"{self._scheme}://127.0.0.1:{self._ports[member][0]}"
         command = [
-            program("etcd", "etcd-server"), f"--name=m{member}", f"--data-dir={self._folder}/m{member}",
+            program("etcd", "etcd-server"),
+            f"--name=m{member}", f"--data-dir={self._folder}/m{member}",
             f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}",
             f"--listen-peer-urls={peers[member]}", f"--initial-advertise-peer-urls={peers[member]}",
             f"--initial-cluster={','.join(f'm{n}={url}' for n, url in enumerate(peers))}",

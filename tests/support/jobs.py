@@ -38,7 +38,11 @@ class Job:
                     await self._running.enter_async_context(Server(**self._options))
                 )
 
-        await self.on_servers(start())
+        try:
+            await self.on_servers(start())
+        except BaseException:
+            await self.__aexit__()
+            raise
         self.addresses = [str(server.address) for server in self.servers]
         self.address = ",".join(self.addresses)
         return self
