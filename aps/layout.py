@@ -6,7 +6,6 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -20,9 +19,13 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # it can take seconds to load, so only those who hold such arrays do
+
+        return np.dtype(ml_dtypes.bfloat16)
     if name not in FLOATS + INTEGERS:
         raise UsageError(f"aps can't store {name}; use {', '.join(FLOATS)} or an integer type")
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(name)
 
 
 class Piece(NamedTuple):
@@ -46,7 +49,8 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
     viewed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        numpy_dtype(self.dtype)
+        if self.dtype not in HALVES:
+            numpy_dtype(self.dtype)
         limits.at_most(len(self.names), limits.TENSORS, "tensors", "use several tables")
         if not len(self.names) == len(set(self.names)) == len(self.shapes):
             raise UsageError("each tensor needs a name of its own, and one shape")
@@ -76,7 +80,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def itemsize(self) -> int:
         """Bytes per element on the wire."""
-        return self.element.itemsize
+        return 2 if self.dtype in HALVES else self.element.itemsize
 
     @cached_property
     def master(self) -> np.dtype[Any]:

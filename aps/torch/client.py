@@ -199,7 +199,8 @@ class Client(blocking.Client):
 
     async def _changes_soon(self, version: int) -> bool:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(change_after(self._binding.live(), version), 1)
+            async with asyncio.timeout(1):
+                await change_after(self._binding.live(), version)
             return True
         return False
 
