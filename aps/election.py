@@ -175,8 +175,8 @@ class Election:
             await registry.swap(shard, Record(epoch, self._node, self._backup))
         elif wanted and not feed.stream:
             with contextlib.suppress(UnavailableError):  # it may be dead, with its lease still good
-                place = Place(parse_one(wanted.address))
-                stream, _ = await dial(place, self._access, Hello("feed"), Handler(), 2 * PERIOD)
+                place, hello = Place(parse_one(wanted.address)), Hello("feed", wanted.number)
+                stream, _ = await dial(place, self._access, hello, Handler(), 2 * PERIOD)
                 self._backup = wanted
                 stream.hand_to(feed)
                 feed.start(stream)
@@ -237,9 +237,8 @@ class Election:
         if any(holder in nodes for holder in holders):
             return False
         for holder in holders:
-            if holder.address not in (node.address for node in nodes) and not await _refuses(
-                holder
-            ):
+            succeeded = any(node.address == holder.address for node in nodes)
+            if not succeeded and not await _refuses(holder):
                 self._say(
                     f"shard {shard} stays with {holder.address}, which is silent but may be alive; "
                     f"if it is gone, run `aps stop --force {self._registry.where}` and start again"

@@ -24,6 +24,7 @@ class EventLog:
 
     def __init__(self, followers: list[int], on_report: Callable[[m.Following], None]) -> None:
         self._applied = dict.fromkeys(followers, 0)  # by instance
+        self._epochs = dict.fromkeys(followers, 0)
         self._streams: dict[int, Stream] = {}
         self.kept: deque[tuple[int, m.Event]] = deque()
         self._on_report = on_report
@@ -41,7 +42,9 @@ class EventLog:
     def hear(self, stream: Stream, report: m.Following) -> None:
         if report.instance not in self._applied:
             raise ProtocolError("that server is no shard of this job")
-        self._applied[report.instance] = report.event
+        if report.epoch < self._epochs[report.instance]:
+            return  # it has been deposed, and suspects workers that have merely moved on
+        self._epochs[report.instance], self._applied[report.instance] = report.epoch, report.event
         while self.kept and self.kept[0][0] <= min(self._applied.values()):
             self.kept.popleft()
         if self._streams.get(report.instance) is not stream:

@@ -165,7 +165,7 @@ class Server:
 
         node = new_node(self._settings.address or "", *self._shape, holds)
         self._election = Election(join, node, self.board, self._settings.access, ended)
-        self._settings.lead = self._election.lead
+        self._settings.lead, self._settings.node = self._election.lead, node.number
         await stack.enter_async_context(self._election)
 
     def _end_job(self, request: m.Stop, reply: Reply | None) -> None:

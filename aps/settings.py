@@ -18,4 +18,5 @@ class Settings:
     replicated: bool
     address: str | None = None  # where other servers can find this one
     label: str = ""
+    node: int = 0  # its id in etcd
     lead: Callable[[], Place | None] | None = None  # where etcd has it

@@ -107,7 +107,7 @@ class Switchboard:
             )
         stream.hand_to(caller)
         if hello.role == "feed":
-            return self._stand_by(caller)
+            return self._stand_by(caller, session)
         if hello.role == "data" and self.serving and session not in self._store.sessions:
             raise evicted()
         stream.gate = self.feed.gate if settings.replicated else None
@@ -128,8 +128,9 @@ class Switchboard:
         self._peers[session] = peer
         caller.stream.hand_to(peer)
 
-    def _stand_by(self, caller: Caller) -> None:
-        if self.serving or self.standby or not self._settings.replicated:
+    def _stand_by(self, caller: Caller, node: int) -> None:
+        meant = node == self._settings.node  # and not an earlier process at this address
+        if self.serving or self.standby or not (meant and self._settings.replicated):
             raise LimitError("it is no spare")
         self._callers.remove(caller)
         self.standby = Standby(caller.stream, self._store, lambda: self.feed.on_change())

@@ -39,9 +39,8 @@ class Digest:
         shards = [reading.report.shard if reading.report else None for reading in readings]
         known = [shard for shard in shards if shard]
         workers = self._workers(known)
-        for worker in (
-            workers if servers and servers[0].state != "up" else ()
-        ):  # only the lead hears them
+        unheard = servers and servers[0].state != "up"  # only the lead hears workers
+        for worker in workers if unheard else ():
             worker.state = "unknown" if worker.live else worker.state
         clients = self._lead.clients if self._lead else []
         return s.Snapshot(

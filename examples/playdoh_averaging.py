@@ -1,8 +1,12 @@
 """playdoh's averaging: each worker trains on its own part, and a reader evaluates meanwhile.
 
 aps run --servers 2 --workers 2 -- python examples/playdoh_averaging.py
+
+Give `aps run` a --checkpoint-dir, and pass --save here, to save every fifth round. The same command
+then resumes the job after Ctrl-C or a crash.
 """
 
+import sys
 import threading
 
 import digits
@@ -14,25 +18,29 @@ ROUNDS, BATCHES_PER_ROUND = 100, 15
 
 
 def evaluate():
-    """Every tenth round. It skips ahead when it falls behind, so training never waits for it."""
-    seen, due = digits.network()[0], 10
+    """It skips ahead when it falls behind, so training never waits for it."""
+    seen, last = digits.network()[0], 0
     with aps.blocking.Client(seen, readonly=True) as reader:
         for version in reader.follow():
-            if version >= due:
+            if version // 10 > last // 10:
                 print(f"round {version}: {digits.accuracy(seen):.3f}")
-                due = version - version % 10 + 10
+            if version // 5 > last // 5 and "--save" in sys.argv:
+                reader.checkpoint()
+                reader.wait()
+            last = version
             if version >= ROUNDS:
                 return digits.conclude(seen)
     return None
 
 
-weights, grad = digits.network()  # or a saved model's
+weights, grad = digits.network()  # a job that resumes overwrites these
 with aps.blocking.Client(weights) as ps:
     evaluator = threading.Thread(target=evaluate, daemon=True)
     if ps.rank == 0:
+        print(f"starting at round {ps.version}")
         evaluator.start()
     first, count = aps.shards.split(len(digits.TRAINING.labels), ps.num_workers)[ps.rank]
-    rng = np.random.default_rng(ps.rank)
+    rng = np.random.default_rng([ps.rank, ps.version])
     stepper = aps.blocking.Stepper(ps, aps.Averaging(every=BATCHES_PER_ROUND))
     while ps.version < ROUNDS:
         digits.backward(weights, first + rng.integers(count, size=digits.BATCH), grad)

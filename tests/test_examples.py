@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.tools import require
@@ -16,14 +17,17 @@ COMMAND = re.compile(r"^(?:aps run|python) .*", re.MULTILINE)
 COMMANDS = [
     command
     for example in sorted(ROOT.glob("examples/*.py"))
-    for command in COMMAND.findall(example.read_text())
+    for command in COMMAND.findall(re.sub(r"\\\n *", "", example.read_text()))
 ]
 
 
+def environment():
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "OPENBLAS_NUM_THREADS": "1"}
+
+
 def output(command):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    env["OPENBLAS_NUM_THREADS"] = "1"
-    return subprocess.check_output(command.split(), cwd=ROOT, env=env, text=True)
+    return subprocess.check_output(command.split(), cwd=ROOT, env=environment(), text=True)
 
 
 def documented(example):
@@ -42,8 +46,24 @@ def test_every_example_has_a_command():
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.partition("/")[2])
-def test_an_example(command):
+def test_an_example(command, request):
+    if "etcd://" in command:
+        command = command.replace("127.0.0.1:2379", request.getfixturevalue("etcd").endpoints)
     assert accuracy(command) >= accuracy("python examples/digits.py") - 0.02 > 0.94
+
+
+def test_the_averaging_example_resumes_after_a_crash(tmp_path, family):
+    script = "-- python examples/playdoh_averaging.py --save"
+    command = f"aps run --no-dashboard --workers 2 --checkpoint-dir {tmp_path} {script}"
+    run = family.spawn(command.split(), cwd=ROOT, env=environment(), stdout=subprocess.PIPE)
+    while not list(tmp_path.glob("*/manifest.json")):
+        assert run.stdout.readline()
+    for process in psutil.Process(run.pid).children():
+        process.kill()
+    run.wait()
+    said = output(command.replace("aps run", "aps run --servers 2"))
+    assert int(re.search(r"starting at round (\d+)", said)[1]) >= 5
+    assert float(re.search(r"final accuracy (\S+)", said)[1]) > 0.95
 
 
 @pytest.mark.parametrize(

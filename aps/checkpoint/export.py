@@ -13,6 +13,7 @@ from aps.checkpoint.folder import NAME, Folder
 from aps.checkpoint.manifest import Manifest
 from aps.checkpoint.shardfile import Reader
 from aps.errors import CheckpointError, UsageError
+from aps.layout import HALVES, numpy_dtype
 
 
 def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
@@ -71,5 +72,7 @@ def _tensors(
     for index, (name, shape) in enumerate(zip(layout.names, layout.shapes, strict=True)):
         values = flat[layout.offsets[index] : layout.offsets[index + 1]]
         if layout.viewed:
-            values, shape = values.view(layout.viewed[index]), shape[:-1]
+            dtype = layout.viewed[index]
+            values = values.view(numpy_dtype(dtype) if dtype in HALVES else dtype)
+            shape = shape[:-1]
         yield name, values.reshape(shape)

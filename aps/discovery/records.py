@@ -5,7 +5,9 @@ shards/N     a `Record`, which changes only by compare-and-swap
 ended        written when the job is stopped, for backups and spares to go too
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from aps.address import parse_one
 
@@ -13,7 +15,7 @@ from aps.address import parse_one
 class Node(Struct, frozen=True):
     """One server process."""
 
-    id: str
+    id: Annotated[str, Meta(pattern="^[0-9a-f]{1,16}$")]
     address: str
     shards: int  # that it was told the job has
     backups: int
@@ -21,6 +23,10 @@ class Node(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         parse_one(self.address)
+
+    @property
+    def number(self) -> int:
+        return int(self.id, 16)
 
     @property
     def host(self) -> str:

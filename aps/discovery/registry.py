@@ -135,7 +135,9 @@ class Registry:
 
     def _changed(self) -> None:
         entries = sorted(self._entries.items(), key=lambda entry: entry[1][0])
-        self.nodes = [value for _, (_, value) in entries if isinstance(value, Node)]
+        nodes = [value for _, (_, value) in entries if isinstance(value, Node)]
+        latest = {node.address: node for node in nodes}  # a lease outlives a process that restarts
+        self.nodes = [node for node in nodes if latest[node.address] is node]
         self.records = {
             int(name.removeprefix("shards/")): value
             for name, (_, value) in entries
