@@ -1,10 +1,10 @@
-"""PaddlePaddle's remote updater: named tensors, a rule for each, and an elected initialiser.
+r"""PaddlePaddle's remote updater: named tensors, a rule for each, and an elected initialiser.
 
 aps run --servers 2 --workers 2 -- python examples/paddle_named.py
 
 With `etcd` running, workers find the servers there. These four are two shards and their backups:
 
-aps run --join etcd://127.0.0.1:2379/paddle --servers 4 --backups 1 --workers 2 -- \\
+aps run --join etcd://127.0.0.1:2379/paddle --servers 4 --backups 1 --workers 2 -- \
     python examples/paddle_named.py
 """
 
