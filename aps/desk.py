@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +15,6 @@ from aps.checkpoint.saver import Saver
 from aps.control import image
 from aps.control.catalog import Entry
 from aps.control.lead import Lead
-from aps.control.saves import ABSENT_SECONDS
 from aps.errors import ApsError, CheckpointError, LimitError, MismatchError, ProtocolError
 from aps.gauges import Gauges
 from aps.protocol import messages as m
@@ -28,12 +25,11 @@ from aps.replication.feed import Feed
 from aps.replication.ops import Decided, Skip, Standing
 from aps.settings import Settings
 from aps.store.store import Needs, Store
-from aps.store.table import PEER, Table
+from aps.watches import watch
 
 log = logging.getLogger("aps")
 
 FAILURES_KEPT = 1024
-WATCHES = 256
 
 
 class Desk:
@@ -54,7 +50,7 @@ class Desk:
         self.lead: Lead | None = None
         self.events: EventLog | None = None
         self.gauges, self._census = Gauges(store), Census()
-        self._saver = Saver(store, settings.folder, self._tell_lead_soon)
+        self._saver = Saver(store, settings.folder, feed.gate, self._tell_lead_soon)
         self._follower: Follower | None = None
         self._store, self._settings, self._feed = store, settings, feed
         self._send, self._on_event = send, on_event
@@ -62,7 +58,6 @@ class Desk:
         self._failures: dict[int, ApsError] = {}  # by event, for the client that caused it
         self._reaching: dict[tuple[int, int], int] = {}  # (session, request) waits for an event
         self._silence: dict[int, float] = {}  # by session
-        self._wishes: list[m.Wish] = []
         self._compiler = ThreadPoolExecutor(1, "aps-compile")
         self._binding = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -91,23 +86,10 @@ class Desk:
                 self.lead.take_over()
                 self._settle()
 
-    async def save(self, *, final: bool) -> None:
+    async def save(self) -> None:
         """Have the job saved before this server exits, if it keeps checkpoints."""
-        saver, wish = self._saver, m.Wish(secrets.randbits(63), final)
-        if not self._settings.folder or not self.job:
-            return
-        saver.outcomes[wish.id] = None
-        self._wishes.append(wish)
-        self._tell_lead_soon()
-        try:
-            while not (self._closed or saver.sealed or saver.outcomes[wish.id]):
-                if self._follower and self._follower.silence > ABSENT_SECONDS:
-                    raise CheckpointError("no checkpoint was saved, since the lead doesn't answer")
-                await asyncio.sleep(0.01)
-        finally:
-            self._wishes.remove(wish)
-        if (outcome := saver.outcomes.pop(wish.id)) and outcome.error:
-            raise CheckpointError(outcome.error)
+        if self._settings.folder and self.job:
+            await self._saver.seal(lambda: self._follower.silence if self._follower else 0.0)
 
     def request(self, session: int, number: int, body: m.Message) -> None:
         try:
@@ -168,7 +150,7 @@ class Desk:
                     self._feed.send(Skip(session, body.rounds))
                 self._send(session, number, m.Places(self._store.skip_rounds(session, body.rounds)))
             case m.Watch() if session in self._store.sessions:
-                self._watch(session, number, body.version, self._store.table(body.table))
+                watch(self._send, session, number, body.version, self._store.table(body.table))
             case m.Watch():
                 raise evicted()
             case m.Reach():
@@ -207,6 +189,8 @@ class Desk:
                 self._found(bind, await begin(self._store, self._settings.folder, bind, index))
             if self._follower:
                 self._follower.learn(bind.lead, bind.job[0].address)
+            while self._feed.listed and not self._feed.whole:  # it lacks what was just restored
+                await asyncio.sleep(0.01)
         return self.founding
 
     def _found(self, bind: m.Bind, restored: Manifest | None) -> None:
@@ -229,7 +213,7 @@ class Desk:
         store.cut.on_news = self._tell_lead_soon
         lead, *others = (server.instance for server in self.job)
         if store.index:
-            self._follower = Follower(lead, settings, self._report, self._follow)
+            self._follower = Follower(lead, settings, self._feed.gate, self._report, self._follow)
             return
         self.lead = Lead(len(self.job), exit_when_done=settings.exit_when_done)
         self.lead.saves.every = settings.checkpoint_every if settings.folder else 0
@@ -249,25 +233,12 @@ class Desk:
             self.instance, self.job, shard, lead, self.founding.identity, self.epoch, saving, backup
         )
 
-    def _watch(self, session: int, number: int, version: int, table: Table) -> None:
-        last = len(table.shard.blocks) - 1  # the last block is the last to change
-        if last < 0 or (table.shard.versions[last] > version and table.readable(session, last)):
-            self._send(session, number, m.Done())
-        else:
-            again = partial(self._watch, session, number, version)
-            table.watchers[session, number] = again
-            requests = [n for s, n in table.watchers if s == session and n != PEER]
-            if len(requests) > WATCHES:  # the oldest has most likely been cancelled
-                del table.watchers[session, min(requests)]
-                refusal = LimitError(f"a client can wait for a table only {WATCHES} times at once")
-                self._refuse(session, min(requests), refusal)
-
     def _refuse(self, session: int, number: int, error: Exception) -> None:
         self._send(session, number, m.Refusal.of(error))
 
     def _report(self) -> m.Following:
         suspects = [s for s, quiet in self._silence.items() if quiet > self._settings.evict_after]
-        save, wish = self._saver.report, next(iter(self._wishes), None)
+        save, wish = self._saver.report, self._saver.wish
         news = self._store.hold_ups(), self._store.cut.report(), save and replace(save), wish
         return m.Following(self.instance, self._applied, suspects, *news, self.epoch)
 

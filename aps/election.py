@@ -12,7 +12,6 @@ Every decision is made afresh from the records, so a call whose answer is lost d
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections.abc import Callable
 from typing import Self
@@ -34,6 +33,7 @@ log = logging.getLogger("aps")
 
 JOIN_SECONDS = 30.0
 SETTLE_SECONDS = 3.0  # to become a backup, before it says that it is serving regardless
+DEFER_SECONDS = 2.0  # for a better server to claim a shard
 PERIOD = 0.5
 
 
@@ -53,6 +53,8 @@ class Election:
         self._backup: Node | None = None  # that the feed goes to
         self._lease = ""
         self._claimed = 0, 0  # the shard and epoch that it last sought with nothing to serve
+        self._vacant: dict[int, float] = {}  # since when
+        self._deferred_to: set[Node] = set()
         self._changed, self._said = asyncio.Event(), ""
         self._registry.on_change = board.feed.on_change = self._changed.set
 
@@ -84,6 +86,11 @@ class Election:
             task.cancel()
         await asyncio.wait(self._tasks)
 
+    @property
+    def _joined(self) -> int:
+        """An `ended` up to this revision is an earlier run's."""
+        return 1 if self._registry.emptied else self._first_revision
+
     async def _join(self) -> None:
         registry, node, waited = self._registry, self._node, 0.0
         async for passed in ticks(0.02):
@@ -100,7 +107,7 @@ class Election:
             trouble = registry.trouble
             if trouble and (waited > JOIN_SECONDS or not isinstance(trouble, UnavailableError)):
                 raise trouble
-        self._joined = registry.revision
+        self._first_revision = registry.revision
         self._lease = await registry.announce(node)
         await registry.refresh()
 
@@ -154,14 +161,19 @@ class Election:
         record, wanted = registry.records.get(shard), self._backups().get(shard)
         if not record and registry.ended_after(self._joined):
             self._on_ended()
-        elif not record:  # etcd has lost it
+        elif not record and (registry.emptied or not feed.listed):  # etcd has lost it
             await registry.swap(
                 shard, Record(epoch, self._node, self._backup if feed.listed else None)
             )
-        elif record.primary != self._node:
-            self._say(f"{record.primary.address} has taken over shard {shard}; this is now a spare")
+        elif not record or record.primary != self._node:  # a successor may have come and gone
+            self._say(f"another server has taken over shard {shard}; this is now a spare")
             self._board.stand_down()
             self._changed.set()
+        elif not self._board.desk.job and (betters := self._betters(shard) - self._deferred_to):
+            self._deferred_to |= betters
+            self._vacant.clear()
+            self._board.stand_down()
+            await registry.swap(shard, None)
         elif feed.stream and (feed.lost or wanted not in (None, self._backup)):
             # Even if it doesn't seem listed: this also fences off a listing that is on its way.
             if not feed.listed or await registry.swap(shard, Record(epoch, self._node)):
@@ -185,7 +197,7 @@ class Election:
         registry, me = self._registry, self._node
         if standby and standby.stream.closed and not self._mine():
             await registry.refresh()  # its listing may be newer than what the watch has brought
-        for shard, record in self._mine().items():
+        for shard, record in sorted(self._mine().items(), key=lambda pair: pair[1].primary != me):
             if record.primary == me:  # by a swap of ours, whether or not its answer came
                 return self._take(shard, record)
             if standby and not standby.stream.closed:
@@ -199,7 +211,8 @@ class Election:
             return self._on_ended()
         if standby and standby.stream.closed:
             self._board.stand_down()
-        return None if self._board.standby else await self._claim()
+        needed = self._board.standby and self._board.standby.standing.job
+        return None if needed else await self._claim()
 
     def _mine(self) -> dict[int, Record]:
         return {
@@ -216,21 +229,31 @@ class Election:
         self._changed.set()
 
     async def _claim(self) -> None:
-        """Take a shard that has no server, unless it is on a free server's disk and not on ours."""
-        registry, me = self._registry, self._node
-        busy = {
-            node for record in registry.records.values() for node in (record.primary, record.backup)
-        }
-        theirs = {shard for node in registry.nodes if node not in busy for shard in node.holds}
-        for shard in me.holds or sorted(set(range(me.shards)) - theirs):
+        """Take a shard that has no server, once one whose disk suits it has had its chance."""
+        registry, me, now = self._registry, self._node, time.monotonic()
+        if registry.emptied and now < registry.emptied + LEASE_SECONDS:
+            return None  # primaries are writing their records again
+        for shard in sorted(range(me.shards), key=me.checkpoint_of, reverse=True):
             record = registry.records.get(shard)
             if record and not await self._abandoned(shard, record):
+                self._vacant.pop(shard, None)
+                continue
+            unsuited = self._betters(shard) or (me.holds and shard not in me.holds)
+            if unsuited and now < self._vacant.setdefault(shard, now) + DEFER_SECONDS:
                 continue
             if registry.records.get(shard) is record:
                 self._claimed = shard, record.epoch + 1 if record else 1
                 await registry.swap(shard, Record(self._claimed[1], me), unless_ended=self._joined)
             return self._changed.set()
         return None
+
+    def _betters(self, shard: int) -> set[Node]:
+        """Those with no shard of their own, and a later checkpoint of this one than ours."""
+        primaries = {record.primary for record in self._registry.records.values()}
+        ours = self._node.checkpoint_of(shard)
+        return {
+            node for node in self._registry.nodes if node.checkpoint_of(shard) > ours
+        } - primaries
 
     async def _abandoned(self, shard: int, record: Record) -> bool:
         holders, nodes = list(filter(None, (record.primary, record.backup))), self._registry.nodes
@@ -250,10 +273,6 @@ class Election:
         if text != self._said:
             log.warning("%s", text)
         self._said = text
-
-
-def new_node(address: str, shards: int, backups: int, holds: tuple[int, ...]) -> Node:
-    return Node(secrets.token_hex(8), address, shards, backups, holds)
 
 
 async def _refuses(node: Node) -> bool:

@@ -40,8 +40,11 @@ async def stop_job(where: Where, access: Access, timeout: float, *, force: bool 
         await registry.refresh()
         if not registry.records and not registry.nodes:
             raise UnavailableError(f"{where} has no servers; check the job's name")
-        with contextlib.suppress(*[UnavailableError] * force):
+        try:
             await _stop(map(registry.place, registry.records), access, timeout, force)
+        except UnavailableError:
+            if not force:
+                raise
         await registry.end()
         while force and registry.records:
             await registry.swap(min(registry.records), None)

@@ -11,6 +11,7 @@ from aps.loops import ticks
 from aps.protocol import messages as m
 from aps.settings import Settings
 from aps.transport.dial import dial
+from aps.transport.gate import Gate
 from aps.transport.tcp import Handler, Stream
 
 log = logging.getLogger("aps")
@@ -62,12 +63,13 @@ class Follower(Handler):
         self,
         lead: int,
         settings: Settings,
+        gate: Gate,
         report: Callable[[], m.Following],
         apply: Callable[[int, m.Event], None],
     ) -> None:
         self._lead, self._report, self._apply = lead, report, apply
         self.silence = 0.0  # since the lead was last heard
-        self._settings = settings
+        self._settings, self._gate = settings, gate
         self._addresses: deque[str] = deque()
         self._epoch = 0  # of the lead that it has dialled
         self._stream: Stream | None = None
@@ -120,6 +122,7 @@ class Follower(Handler):
                 await asyncio.sleep(PERIOD)
                 continue
             complained, self._epoch = False, welcome.epoch
+            self._stream.gate = self._gate  # or the lead would forget events that a backup lacks
             self._lost.clear()
             self._stream.send(self._report())
             await self._lost.wait()
@@ -130,8 +133,9 @@ class Follower(Handler):
             self.silence += passed
             if not (stream := self._stream):
                 continue
-            self.silence *= not stream.heard
-            silence = 0.0 if stream.heard else silence + passed
+            silence += passed
+            if stream.heard:
+                self.silence = silence = 0.0
             stream.heard = False
             stream.send(self._report())
             if silence > PATIENCE or ((place := self._place()) and place.now[1] > self._epoch):

@@ -6,6 +6,7 @@ This is its life, from listening to its last checkpoint. `switchboard.py` has it
 import asyncio
 import contextlib
 import logging
+import secrets
 import socket
 import ssl
 import time
@@ -18,7 +19,9 @@ from aps.access import Access
 from aps.address import Address, Etcd, is_loopback
 from aps.advertising import public_address
 from aps.checkpoint.folder import Folder
+from aps.checkpoint.manifest import Manifest
 from aps.desk import Desk
+from aps.discovery.records import Node
 from aps.errors import CheckpointError, UsageError
 from aps.kernels.devices import open_device
 from aps.loops import ticks
@@ -91,12 +94,12 @@ class Server:
                 stack.callback(folder.close)
             stack.push_async_callback(asyncio.sleep, 0)  # for cancelled tasks to tidy up
             self._place(sock := stack.enter_context(listen(*self._where)))
-            holds = await self._open(folder) if folder else ()
+            found = await folder.run(folder.open) if folder else None
             stack.push_async_callback(Listener(sock, self._certificate, self.board.accept).close)
             stack.callback(asyncio.create_task(self._tick()).cancel)
             stack.callback(self.board.stand_down)
             if self._join:
-                await self._stand_for_election(self._join, holds, stack)
+                await self._stand_for_election(self._join, found, stack)
             else:
                 self.board.serve()
             self._stack = stack.pop_all()
@@ -119,13 +122,13 @@ class Server:
         await self._stopping.wait()
         if self._failure:
             raise self._failure
-        if not self._over and self._covered():
-            try:
-                await self.desk.save(final=False)
-            except CheckpointError as error:
-                log.warning("%s", error)
-        if not self._over and not self._covered():  # its backup may have been told to stop too
-            await self.desk.save(final=True)
+        try:
+            if not self._over:  # even if it has a backup, which may have been told to stop too
+                await self.desk.save()
+        except CheckpointError as error:
+            if self.board.serving and not self._covered():
+                raise
+            log.warning("%s", error)
         deadline = time.monotonic() + FAREWELL_SECONDS
         while self.desk.owes_farewell and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
@@ -147,23 +150,25 @@ class Server:
             self._join.job if self._join else f"{socket.gethostname()}:{self.address.port}"
         )
 
-    async def _open(self, folder: Folder) -> tuple[int, ...]:
-        """The shards that it could restore, if the folder has only some."""
-        found = await folder.run(folder.open)
-        present = folder.present(found) if found else []
-        own = found and len(present) < len(found.files) == self._shape[0]
-        return tuple(file.index for file in present) if own else ()
+    def _holds(self, folder: Folder, found: Manifest) -> tuple[int, ...]:
+        """The shards that it could restore."""
+        present, shards = folder.present(found), self._shape[0]
+        if len(present) == len(found.files):
+            return tuple(range(shards))
+        return tuple(file.index for file in present if len(found.files) == shards)
 
     async def _stand_for_election(
-        self, join: Etcd, holds: tuple[int, ...], stack: contextlib.AsyncExitStack
+        self, join: Etcd, found: Manifest | None, stack: contextlib.AsyncExitStack
     ) -> None:
-        from aps.election import Election, new_node
+        from aps.election import Election
 
         def ended() -> None:
             self._over = True
             self.stop()
 
-        node = new_node(self._settings.address or "", *self._shape, holds)
+        folder, address = self._settings.folder, self._settings.address or ""
+        disk = (self._holds(folder, found), found.number) if folder and found else ((), 0)
+        node = Node(secrets.token_hex(8), address, *self._shape, *disk)
         self._election = Election(join, node, self.board, self._settings.access, ended)
         self._settings.lead, self._settings.node = self._election.lead, node.number
         await stack.enter_async_context(self._election)
@@ -172,7 +177,7 @@ class Server:
         async def end() -> None:
             try:
                 if not request.force:
-                    await self.desk.save(final=True)
+                    await self.desk.save()
             except CheckpointError as error:
                 if reply:
                     text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"

@@ -107,6 +107,7 @@ async def test_a_new_lead_keeps_ranks_barriers_orders_and_checkpoints(fleet, tmp
         ):
             assert (batches, third.rank, await third.snapshot()) == ([0, 1, 2, 3], 2, 0)
         assert (await job.strike(1, signal.SIGTERM)).wait() == 0  # it saves, and hands over
+        await late.send_param()
         assert await late.checkpoint() == 3
 
 

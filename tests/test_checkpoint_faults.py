@@ -15,6 +15,7 @@ from aps.checkpoint import manifest
 from aps.processes import python
 from tests.support.children import server_process
 from tests.support.jobs import Job, ones, zeros
+from tests.support.saving import save
 
 ADD = {"optimizer": aps.Add()}
 DIE_AT = """
@@ -31,15 +32,6 @@ def doomed(*arguments, **options):
 setattr(owner, name, doomed)
 main()
 """
-
-
-async def save(folder, count, servers=2):
-    """Checkpoint n of these has the value n."""
-    async with Job(servers, checkpoint_dir=folder) as job:
-        [ps] = await job.crew(1, 1000, **ADD)
-        for _ in range(count):
-            ps.send_grad()
-            await ps.checkpoint()
 
 
 async def restored(serve, *folders):
@@ -244,3 +236,10 @@ async def test_a_mangled_manifest_is_an_error_and_nothing_worse(serve, tmp_path)
                 await job.store(readonly=True)
         except aps.ApsError as error:
             assert type(error) is not aps.ApsError, mangled  # which would stand for a crash
+
+
+async def test_a_checkpoint_with_no_manifest_is_passed_over_aloud(serve, tmp_path, caplog):
+    await save(tmp_path, 2)
+    (tmp_path / "checkpoint-000002/manifest.json").unlink()
+    assert await restored(serve, tmp_path) == 1
+    assert "checkpoint-000002/manifest.json is missing" in caplog.text

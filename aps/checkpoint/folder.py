@@ -50,6 +50,9 @@ class Folder:
         if not os.access(self.path, os.W_OK):
             log.warning("%s is read-only, so no checkpoint can be saved there", self.path)
         found = self.newest(whole=False)
+        for number in set(self._numbers()) - set(self._complete()):
+            if not found or number > found.number:
+                log.warning("%s is missing, as if saving had been cut off", self._manifest(number))
         if found and None not in (found.name, self.job) and found.name != self.job:
             raise CheckpointError(
                 f"{self.path} belongs to the job {found.name!r}; "

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
@@ -14,12 +15,15 @@ from msgspec.structs import replace
 from aps.checkpoint import shardfile
 from aps.checkpoint.folder import Folder
 from aps.checkpoint.manifest import Manifest
+from aps.control.saves import ABSENT_SECONDS
 from aps.errors import CheckpointError
+from aps.loops import patience
 from aps.protocol import messages as m
 from aps.protocol.reports import Saving
 from aps.store.image import describe
 from aps.store.mark import Mark
 from aps.store.store import Store
+from aps.transport.gate import Gate
 
 log = logging.getLogger("aps")
 
@@ -27,14 +31,31 @@ log = logging.getLogger("aps")
 class Saver:
     """`on_news` is called when there is something in `report` that the lead is waiting for."""
 
-    def __init__(self, store: Store, folder: Folder | None, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, folder: Folder | None, gate: Gate, on_news: Callable[[], None]
+    ) -> None:
         self.status = Saving()
         self.report: m.SaveReport | None = None
-        self.sealed = False  # the job's final checkpoint has been saved
-        self.outcomes: dict[int, m.Saved | None] = {}  # of this server's wishes
-        self._store, self._folder, self._on_news = store, folder, on_news
+        self.wish: m.Wish | None = None  # for a final checkpoint
+        self._sealed = self._closed = False
+        self._failure: str | None = None  # of the last wish
+        self._store, self._folder, self._gate, self._on_news = store, folder, gate, on_news
         self._task: asyncio.Task[None] | None = None
         self._uncommitted: Path | None = None
+
+    async def seal(self, lead_silence: Callable[[], float]) -> None:
+        """Until the job has a checkpoint after which it takes no write, short of a failover."""
+        self.wish = self.wish or m.Wish(secrets.randbits(63))
+        self._failure = None
+        self._on_news()
+        while self.wish and not self._sealed:
+            if self._closed or lead_silence() > ABSENT_SECONDS:
+                cause = "this server has lost its shard" if self._closed else "the lead is silent"
+                self.wish, self._failure = None, f"no checkpoint was saved, since {cause}"
+            await asyncio.sleep(0.01)
+        self.wish = None
+        if self._failure:
+            raise CheckpointError(self._failure)
 
     def apply(self, event: m.Event, founding: m.Founding) -> None:
         store = self._store
@@ -50,11 +71,16 @@ class Saver:
                 self._uncommitted = None  # another server's manifest may name it from now on
                 self._start(partial(self._commit, founding.identity, event), self.report)
             case m.Uncut():
-                self.close()
+                self._sealed = False
+                self._abandon()
             case m.Saved():
                 self._note(event)
 
     def close(self) -> None:
+        self._closed = True
+        self._abandon()
+
+    def _abandon(self) -> None:
         if self._task:
             self._task.cancel()
         if self._folder and self._uncommitted:
@@ -62,8 +88,9 @@ class Saver:
         self.report = self._task = self._uncommitted = None
 
     def _note(self, saved: m.Saved) -> None:
-        self.sealed |= saved.final
-        self.outcomes |= dict.fromkeys(self.outcomes.keys() & saved.wishes, saved)
+        self._sealed |= saved.final
+        if self.wish and self.wish.id in saved.wishes:
+            self.wish, self._failure = None, saved.error
         if saved.error:
             self.status.error = saved.error
         elif saved.checkpoint > self.status.checkpoint:
@@ -78,6 +105,7 @@ class Saver:
             try:
                 if not self._folder:
                     raise CheckpointError("it has no folder; give every server --checkpoint-dir")
+                await self._confirm()
                 await work(self._folder, report)
             except OSError as error:
                 where = self._folder and self._folder.path
@@ -88,6 +116,14 @@ class Saver:
 
         index = self._store.index
         self._task = asyncio.create_task(run())
+
+    async def _confirm(self) -> None:
+        """A primary that has been deposed must not write over its successor's checkpoints."""
+        try:
+            async with patience(ABSENT_SECONDS):
+                await self._gate.passed()
+        except TimeoutError:
+            raise CheckpointError("it can reach neither its backup nor etcd") from None
 
     async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
         await folder.run(partial(folder.claim, label))

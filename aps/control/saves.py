@@ -23,7 +23,7 @@ class Attempt:
 
     @property
     def final(self) -> bool:
-        return any(wish.final for wish in self.wishes)
+        return bool(self.wishes)
 
 
 class Saves:
@@ -93,6 +93,7 @@ class Saves:
 
     def interrupt(self) -> None:
         """A shard has failed over, and its cut has been abandoned."""
+        self._sealed = None
         if (attempt := self.attempt) and attempt.stage != "cutting":
             self.attempt, self._next = None, self._next or Attempt()
             self._next.askers |= attempt.askers

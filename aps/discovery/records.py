@@ -19,10 +19,14 @@ class Node(Struct, frozen=True):
     address: str
     shards: int  # that it was told the job has
     backups: int
-    holds: tuple[int, ...] = ()  # the shards of its folder's newest checkpoint
+    holds: tuple[int, ...] = ()  # the shards that it could restore, when it started
+    saved: int = 0  # from this checkpoint
 
     def __post_init__(self) -> None:
         parse_one(self.address)
+
+    def checkpoint_of(self, shard: int) -> int:
+        return self.saved if shard in self.holds else 0
 
     @property
     def number(self) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -27,6 +28,7 @@ class Registry:
         self.nodes: list[Node] = []  # oldest first
         self.records: dict[int, Record] = {}
         self.revision = 0  # of the last full reading
+        self.emptied: float | None = None  # when etcd was found to have lost its data
         self.trouble: ApsError | None = None
         self.on_change: Callable[[], None] = lambda: None
         self._prefix = f"/aps/{where.job}/"
@@ -59,7 +61,7 @@ class Registry:
         answer = await self._gateway.call("kv/range", self._range)
         self.revision = int(answer["header"]["revision"])
         if self.revision < known:  # etcd has lost its data
-            self._entries = {}
+            self._entries, self.emptied = {}, time.monotonic()
         found = {self._take(kv) for kv in answer.get("kvs", ())}
         for name, (revision, _) in list(self._entries.items()):
             if name not in found and revision <= self.revision:
@@ -96,9 +98,8 @@ class Registry:
         return lease
 
     async def renew(self, lease: str) -> bool:
-        return "TTL" in (await self._gateway.call("lease/keepalive", {"ID": lease})).get(
-            "result", ()
-        )
+        answer = await self._gateway.call("lease/keepalive", {"ID": lease})
+        return "TTL" in answer.get("result", ())
 
     async def revoke(self, lease: str) -> None:
         await self._gateway.call("lease/revoke", {"ID": lease})

@@ -423,10 +423,9 @@ class SaveReport(msgspec.Struct):
 
 
 class Wish(msgspec.Struct, frozen=True):
-    """A server that is about to exit asks for a checkpoint."""
+    """A server that is about to exit asks for a checkpoint that no write follows."""
 
     id: int
-    final: bool  # the job can't go on without it, so let no write follow the cut
 
 
 class Following(Message, frozen=True):

@@ -49,7 +49,7 @@ class Feed(Handler):
         self.stream, self._silence = stream, 0.0
         self._base = self._position = max(self.gate.position, self.gate.reached)
         self._bytes = self._taken = 0
-        self._gating = False  # nobody need wait while a newcomer compiles its kernels
+        self._gating_from = 0  # nobody need wait while a newcomer compiles its kernels
         self._waiting: deque[list[bytes]] = deque()  # behind a block that a GPU has yet to give
         self.restart()
 
@@ -97,7 +97,8 @@ class Feed(Handler):
         if header[0] != ACK:
             return super().on_frame(header)
         reached, self._taken = self._base + header[3], header[6]
-        self._gating |= reached >= self._imaged
+        if not self._gating_from and reached >= self._imaged:
+            self._gating_from = self._position
         while self._filling and self._filling[0] <= reached:
             self._filling.popleft()
         self._fill()
@@ -105,7 +106,7 @@ class Feed(Handler):
         if self.busy and self._bytes - self._taken < BACKLOG // 2:
             self.busy = False
             self.on_ready()
-        if not self.whole and 0 < self._whole_at <= reached:
+        if not self.whole and 0 < self._whole_at <= reached and self._gating_from <= reached:
             self.whole = True
             self.on_change()
         return None
@@ -121,7 +122,7 @@ class Feed(Handler):
     def _advance(self, size: int) -> None:
         self._position, self._bytes = self._position + 1, self._bytes + size
         self.busy |= self._bytes - self._taken > BACKLOG
-        if self._gating:
+        if self._gating_from:
             self.gate.position = self._position
 
     def _emit(self, header: bytes, payload: memoryview) -> None:

@@ -1,5 +1,6 @@
 """What keeps a primary from saying anything that its backup doesn't yet know."""
 
+import asyncio
 from collections.abc import Callable
 
 
@@ -15,3 +16,10 @@ class Gate:
         waiting, self.waiting = self.waiting, set()
         for release in waiting:
             release()
+
+    async def passed(self) -> None:
+        """Until the backup knows all that has happened so far."""
+        position = self.position
+        while self.reached < position:
+            self.waiting.add((opened := asyncio.Event()).set)
+            await opened.wait()
