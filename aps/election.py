@@ -21,7 +21,7 @@ from aps.address import Etcd, Place, parse_one
 from aps.discovery.placement import placement
 from aps.discovery.records import Node, Record
 from aps.discovery.registry import LEASE_SECONDS, Registry
-from aps.errors import ApsError, MismatchError, UnavailableError
+from aps.errors import ApsError, LimitError, MismatchError, UnavailableError
 from aps.loops import ticks
 from aps.protocol.messages import Hello
 from aps.replication.standby import Standby
@@ -186,7 +186,7 @@ class Election:
             feed.listed = True
             await registry.swap(shard, Record(epoch, self._node, self._backup))
         elif wanted and not feed.stream:
-            with contextlib.suppress(UnavailableError):  # it may be dead, with its lease still good
+            with contextlib.suppress(UnavailableError, LimitError):  # it may be dead, or taken
                 place, hello = Place(parse_one(wanted.address)), Hello("feed", wanted.number)
                 stream, _ = await dial(place, self._access, hello, Handler(), 2 * PERIOD)
                 self._backup = wanted

@@ -22,7 +22,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # it can take seconds to load, so only those who hold such arrays do
 
-        return np.dtype(ml_dtypes.bfloat16)
+        brain: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return brain
     if name not in FLOATS + INTEGERS:
         raise UsageError(f"aps can't store {name}; use {', '.join(FLOATS)} or an integer type")
     return np.dtype(name)

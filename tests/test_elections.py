@@ -59,7 +59,7 @@ async def test_a_deposed_primary_neither_saves_nor_serves_its_stale_values(join,
     await eventually(lambda: not election._registry.records)
 
     async def reconnect():
-        election._tasks = [asyncio.create_task(election._run())]
+        election._tasks = [asyncio.create_task(w) for w in (election._run(), election._renew())]
 
     await primary.on_servers(reconnect())
     assert (await primary.read(zeros(1000)) == 1).all()
