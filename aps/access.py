@@ -52,7 +52,8 @@ def trusting(authority: Path) -> ssl.SSLContext:
     try:
         context.load_verify_locations(authority.expanduser())
     except OSError as error:
-        raise UsageError(f"can't trust {authority}: {error.strerror}; name a PEM file") from None
+        text = f"can't trust {authority}: {error.strerror}; name a PEM file in APS_TLS_CA"
+        raise UsageError(text) from None
     return context
 
 

@@ -204,6 +204,8 @@ class Desk:
         if restored and self.lead:
             log.warning("%s", text := restoration(founding, restored))
             self._census.note("restore", text[0].upper() + text[1:])
+        elif self.lead and (folder := self._settings.folder):
+            log.warning("%s has no checkpoint, so the job starts afresh", folder.path)
 
     def _take_place(self, standing: Standing) -> None:
         store, settings = self._store, self._settings
@@ -304,8 +306,11 @@ class Desk:
         elif isinstance(event, m.Ended):
             del self._silence[event.session]
             self.gauges.blocked.pop(event.session, None)
-        elif isinstance(event, m.Saved) and event.error and self.lead:
-            log.warning("%s", event.error)
+        elif isinstance(event, m.Saved) and self.lead and (folder := self._settings.folder):
+            if event.error or event.final:
+                log.warning(
+                    "%s", event.error or f"saved checkpoint {event.checkpoint} in {folder.path}"
+                )
         self._done |= isinstance(event, m.Stopped)
         self._saver.apply(event, self.founding)
         self._on_event(event)

@@ -51,7 +51,7 @@ class Election:
         self._registry, self._node, self._board = Registry(where), node, board
         self._access, self._on_ended = access, on_ended
         self._backup: Node | None = None  # that the feed goes to
-        self._lease = ""
+        self._lease = self._predecessor = ""
         self._claimed = 0, 0  # the shard and epoch that it last sought with nothing to serve
         self._vacant: dict[int, float] = {}  # since when
         self._deferred_to: set[Node] = set()
@@ -107,6 +107,8 @@ class Election:
             trouble = registry.trouble
             if trouble and (waited > JOIN_SECONDS or not isinstance(trouble, UnavailableError)):
                 raise trouble
+            if trouble and waited > 2:
+                self._say(f"waiting for {registry.where} to answer")
         self._first_revision = registry.revision
         self._lease = await registry.announce(node)
         await registry.refresh()
@@ -177,7 +179,8 @@ class Election:
         elif feed.stream and (feed.lost or wanted not in (None, self._backup)):
             # Even if it doesn't seem listed: this also fences off a listing that is on its way.
             if not feed.listed or await registry.swap(shard, Record(epoch, self._node)):
-                if feed.lost and feed.whole and not registry.ended_after(self._joined):
+                running = self._board.desk.job and not registry.ended_after(self._joined)
+                if feed.lost and feed.whole and running:
                     self._say(f"shard {shard} has lost its backup, and goes on alone")
                 lasted, self._backup = feed.whole, None
                 feed.drop()
@@ -204,6 +207,7 @@ class Election:
                 break
             able = standby and standby.whole and standby.standing.epoch == record.epoch
             new = Record(record.epoch + 1, me) if able else Record(record.epoch, record.primary)
+            self._predecessor = record.primary.address
             if not registry.ended_after(self._joined):
                 await registry.swap(shard, new, unless_ended=self._joined)
                 return self._changed.set()
@@ -223,7 +227,7 @@ class Election:
         standby = self._board.standby
         follows = standby and standby.whole and self._claimed != (shard, record.epoch)
         if follows:
-            self._say(f"took over shard {shard} from its primary")
+            self._say(f"took over shard {shard} from {self._predecessor}")
         self._board.shard = shard
         self._board.serve(record.epoch, standby.standing if standby and follows else None)
         self._changed.set()

@@ -30,6 +30,19 @@ async def save_job(where: Where, access: Access, timeout: float) -> int:
     return saved.checkpoint
 
 
+async def live_servers(where: Etcd) -> int:
+    """Those of a run that was just killed are listed until their leases end, so wait for that."""
+    from aps.discovery.registry import LEASE_SECONDS, Registry
+
+    async with Registry(where) as registry:
+        with contextlib.suppress(UnavailableError, TimeoutError):
+            await registry.refresh()
+            async with asyncio.timeout(LEASE_SECONDS + 1):
+                while registry.nodes:
+                    await asyncio.sleep(0.1)
+        return len(registry.nodes)
+
+
 async def stop_job(where: Where, access: Access, timeout: float, *, force: bool = False) -> None:
     """Stop every server that answers. Then raise, if any didn't."""
     if not isinstance(where, Etcd):

@@ -60,7 +60,7 @@ def _activity(job: Snapshot) -> str:
     return {
         "finished": f"No workers remain, after {updates}.",
         "stopped": f"The job was stopped after {updates}.",
-        "down": f"The job had had {updates}.",
+        "down": f"The job had had {updates}." if job.groups else "Its progress is unknown.",
     }[job.state]
 
 
@@ -72,9 +72,11 @@ def _plans(job: Snapshot) -> Iterator[str]:
 
 
 def _servers(job: Snapshot) -> Iterator[Finding]:
+    spare = " If no backup takes over, a new `aps serve --join` restores the last checkpoint."
+    spare = spare if job.etcd else ""
     for state, one, many, advice in (
         ("unreachable", "is unreachable", "are unreachable", "Check its process and the network. "
-         "Workers wait for their timeout, and then fail."),
+         f"Workers wait for their timeout, and then fail.{spare}"),
         ("restarted", "has restarted empty", "have restarted empty", "The workers' next calls "
          "restore the last checkpoint." if job.checkpoint and job.checkpoint.number else
          "Its shards are gone. Restart the other servers too, and start the job again."),

@@ -2,8 +2,9 @@
 
 aps run --servers 2 --workers 2 -- python examples/playdoh_averaging.py
 
-Give `aps run` a --checkpoint-dir, and pass --save here, to save every fifth round. The same command
-then resumes the job after Ctrl-C or a crash.
+This saves every fifth round, and the same command resumes the job after Ctrl-C or a crash:
+
+    aps run --workers 2 --checkpoint-dir saved -- python examples/playdoh_averaging.py --save
 """
 
 import sys
@@ -36,6 +37,9 @@ def evaluate():
 weights, grad = digits.network()  # a job that resumes overwrites these
 with aps.blocking.Client(weights) as ps:
     evaluator = threading.Thread(target=evaluate, daemon=True)
+    if "--save" in sys.argv:  # so that a job which can't be saved fails before it trains
+        ps.checkpoint()
+        ps.wait()
     if ps.rank == 0:
         print(f"starting at round {ps.version}")
         evaluator.start()

@@ -243,3 +243,17 @@ async def test_a_checkpoint_with_no_manifest_is_passed_over_aloud(serve, tmp_pat
     (tmp_path / "checkpoint-000002/manifest.json").unlink()
     assert await restored(serve, tmp_path) == 1
     assert "checkpoint-000002/manifest.json is missing" in caplog.text
+
+
+async def test_runs_that_train_nothing_push_out_no_checkpoint(serve, tmp_path):
+    await save(tmp_path, 3)
+    ps = await (await serve(2, checkpoint_dir=tmp_path)).join(zeros(1000))
+    for _ in range(3):
+        await ps.checkpoint()
+    assert sorted(int(path.name[-6:]) for path in tmp_path.glob("checkpoint-*")) == [1, 2, 6]
+
+
+async def test_one_checkpoint_is_not_taken_for_an_empty_folder(serve, tmp_path):
+    await save(tmp_path, 1)
+    with pytest.raises(aps.CheckpointError, match="is one checkpoint"):
+        await serve(checkpoint_dir=tmp_path / "checkpoint-000001")

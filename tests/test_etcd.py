@@ -70,6 +70,8 @@ async def test_mistakes_name_their_cause(fleet):
         await aps.Client(zeros(4), address=job.address, timeout=0.5).start()
     with pytest.raises(aps.ApsError, match="have --shards 2 --backups 0"):
         await job.add(1, "--shards=3")
+    again = python("aps", "run", f"--join={job.address}", "--", "true")
+    assert "already running" in subprocess.run(again, capture_output=True, text=True).stderr
 
 
 async def test_a_lone_primary_is_replaced_only_when_it_is_dead(fleet, tmp_path, capfd):

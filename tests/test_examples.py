@@ -56,8 +56,8 @@ def test_the_averaging_example_resumes_after_a_crash(tmp_path, family):
     script = "-- python examples/playdoh_averaging.py --save"
     command = f"aps run --no-dashboard --workers 2 --checkpoint-dir {tmp_path} {script}"
     run = family.spawn(command.split(), cwd=ROOT, env=environment(), stdout=subprocess.PIPE)
-    while not list(tmp_path.glob("*/manifest.json")):
-        assert run.stdout.readline()
+    while not re.search(rb"round [23]\d", line := run.stdout.readline()):
+        assert line
     for process in psutil.Process(run.pid).children():
         process.kill()
     run.wait()

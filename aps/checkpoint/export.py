@@ -18,6 +18,8 @@ from aps.layout import HALVES, numpy_dtype
 
 def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
     """`source` is a folder of checkpoints, or one of them. Return its number and its tensors'."""
+    if not target.expanduser().parent.is_dir():
+        raise UsageError(f"there is no folder {target.parent}; make it, or choose another file")
     folder = Folder(source)
     if match := NAME.fullmatch(folder.path.name):
         found: Manifest | None = (folder := Folder(folder.path.parent)).read(int(match[1]))[1]

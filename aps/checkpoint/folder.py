@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TypeVar
 
+from msgspec.structs import replace
+
 from aps.checkpoint import manifest, shardfile
 from aps.checkpoint.manifest import FormatError, Manifest
 from aps.errors import CheckpointError
@@ -42,6 +44,11 @@ class Folder:
 
     def open(self) -> Manifest | None:
         """The newest checkpoint whose files here are sound. Raises if there are only others."""
+        if (self.path / "manifest.json").exists():
+            raise CheckpointError(
+                f"{self.path} is one checkpoint; to resume from it, copy it into an empty folder "
+                "under its name checkpoint-NUMBER, and give that folder as --checkpoint-dir"
+            )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -147,7 +154,7 @@ class Folder:
             writer.finish()
         finally:
             writer.abandon()
-        kept = self._complete()[:KEPT]
+        kept = self._worth_keeping()
         for number in self._numbers():
             if number < complete.number and number not in kept:
                 with contextlib.suppress(OSError):  # the manifest first, so that it is then absent
@@ -158,6 +165,19 @@ class Folder:
         with contextlib.suppress(OSError):
             file.unlink(missing_ok=True)
             file.parent.rmdir()
+
+    def _worth_keeping(self) -> list[int]:
+        """The last few that differ, so that runs which train nothing push none out."""
+        kept, contents = [], list[Manifest]()
+        for number in self._complete():
+            with contextlib.suppress(CheckpointError):
+                if (found := replace(self.read(number)[1], number=0, time=0.0)) in contents:
+                    continue
+                contents.append(found)
+            kept.append(number)
+            if len(contents) == KEPT:
+                break
+        return kept
 
     def _manifest(self, number: int) -> Path:
         return self.path / f"checkpoint-{number:06d}" / "manifest.json"

@@ -17,4 +17,6 @@ def export(
 
     logging.basicConfig(format="aps: %(message)s")
     number, tensors = write(folder, file, table)
-    print(f"wrote {file}, with {tensors:,} tensor{'s' * (tensors != 1)} of checkpoint {number}")
+    print(
+        f"wrote {file} as safetensors, with {tensors:,} tensor{'s' * (tensors != 1)} of checkpoint {number}"
+    )

@@ -12,10 +12,11 @@ import uvloop
 
 from aps import limits
 from aps.access import Access, sharing
-from aps.address import parse, parse_one, reachable, spelled
+from aps.address import parse, parse_etcd, parse_one, reachable, spelled
 from aps.cli import server_options as option
 from aps.crew import Crew
 from aps.dashboard.launch import launched
+from aps.errands import live_servers
 from aps.errors import ApsError, UsageError
 from aps.processes import SAVING_SECONDS, Family, first_failure, start_servers
 
@@ -75,13 +76,21 @@ def run(
     shared += ["--exit-when-done"] * (exit_when_done and not max_restarts)  # or they might go early
     each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
     env = _access(insecure, tls_cert)
+    if join and uvloop.run(live_servers(job := parse_etcd(join))):
+        if not (insecure or Access.of(None).token):
+            raise UsageError(
+                f"{job} is already running; choose another name, or `aps stop` it. "
+                "For several runs to be one job, give them all the same APS_TOKEN"
+            )
+        typer.echo(f"aps: {job} is already running, so this run becomes part of it", err=True)
     family = Family(SAVING_SECONDS) if checkpoint_dir else Family()
     with family, contextlib.ExitStack() as finale:
         listening = [str(reachable(parse_one(a))) for a in start_servers(family, each, env)]
         env["APS_ADDRESS"], started = join or ",".join(listening), family.children
-        typer.echo(f"aps: the job is at {spelled(where := parse(env['APS_ADDRESS']))}", err=True)
+        typer.echo(f"aps: the job is at {spelled(parse(env['APS_ADDRESS']))}", err=True)
         if token := env["APS_TOKEN"]:
-            finale.enter_context(sharing(token, where))
+            for name in [join] if join else listening:
+                finale.enter_context(sharing(token, parse(name)))
         if dashboard:
             url = finale.enter_context(launched(env, dashboard_port))
             typer.echo(f"aps: its dashboard is at {url}", err=True)

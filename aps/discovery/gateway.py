@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from aps.address import Etcd
 from aps.errors import AuthError, UnavailableError, UsageError
@@ -89,10 +90,11 @@ class Gateway:
 
     async def _ask(self, path: str, body: Json) -> Json:
         async with self._post(path, body, CALL) as response:
-            answer = json.loads(await response.read())
-        if not isinstance(answer, dict):
-            raise ValueError("it isn't etcd")
-        return answer
+            text = await response.read()
+        try:
+            return msgspec.json.decode(text, type=Json)
+        except ValueError:
+            raise ValueError("it doesn't answer as etcd's client port does") from None
 
     def _post(self, path: str, body: Json, timeout: aiohttp.ClientTimeout) -> Any:
         url, tls = f"{self._scheme}://{self._endpoints[0]}/v3/{path}", self._tls
