@@ -306,11 +306,9 @@ class Desk:
         elif isinstance(event, m.Ended):
             del self._silence[event.session]
             self.gauges.blocked.pop(event.session, None)
-        elif isinstance(event, m.Saved) and self.lead and (folder := self._settings.folder):
-            if event.error or event.final:
-                log.warning(
-                    "%s", event.error or f"saved checkpoint {event.checkpoint} in {folder.path}"
-                )
+        elif isinstance(event, m.Saved) and self.lead and (event.error or event.final):
+            where = self._settings.folder and self._settings.folder.path
+            log.warning("%s", event.error or f"saved checkpoint {event.checkpoint} in {where}")
         self._done |= isinstance(event, m.Stopped)
         self._saver.apply(event, self.founding)
         self._on_event(event)

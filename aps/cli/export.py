@@ -17,6 +17,5 @@ def export(
 
     logging.basicConfig(format="aps: %(message)s")
     number, tensors = write(folder, file, table)
-    print(
-        f"wrote {file} as safetensors, with {tensors:,} tensor{'s' * (tensors != 1)} of checkpoint {number}"
-    )
+    count = f"{tensors:,} tensor{'s' * (tensors != 1)}"
+    print(f"wrote {file} as safetensors, with {count} of checkpoint {number}")

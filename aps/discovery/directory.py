@@ -46,7 +46,8 @@ def places_of(registry: "Registry") -> list[Place]:
     if not count or len(served) < count:
         found = f"{len(served)} of its {count} shards have" if count else "no shard has"
         raise UnavailableError(
-            f"in {registry.where}, {found} a server; check the name, or start each with `aps serve --join`"
+            f"in {registry.where}, {found} a server; "
+            "check the name, or start each with `aps serve --join`"
         )
     return [registry.place(shard) for shard in range(count)]
 
