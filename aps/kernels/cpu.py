@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import os
 import re
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ from aps.kernels.source import Variant, formula_source
 from aps.limits import BLOCK_BYTES
 
 CACHE_LINE = 64
-SLAB_BYTES = 32 * 2**20
 
 
 class CpuBackend(Backend):
@@ -27,8 +25,6 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self.capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        self._slab: weakref.ref[NDArray[np.uint8]] | None = None
-        self._carved = 0
 
     def zeros(self, size: int, dtype: np.dtype[Any]) -> Array:
         # Aligned, so that no vector straddles two cache lines.
@@ -50,17 +46,7 @@ class CpuBackend(Backend):
             kernel(values, grad, first, last, first - start, *state, *scalars)
 
     def copy(self, values: Array, start: int, stop: int) -> Array:
-        """Copies are carved from slabs, which get huge pages and so are faster to touch."""
-        source, slab = values[start:stop], self._slab() if self._slab else None
-        if source.nbytes < BLOCK_BYTES:
-            return source.copy()
-        if slab is None or self._carved + source.nbytes > len(slab):
-            slab = np.empty(max(min(SLAB_BYTES, values.nbytes), source.nbytes), np.uint8)
-            self._slab, self._carved = weakref.ref(slab), 0  # it goes with its last copy
-        copy = slab[self._carved :][: source.nbytes].view(source.dtype)
-        copy[:] = source
-        self._carved += source.nbytes
-        return copy
+        return values[start:stop].copy()
 
     def fetch(
         self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]
