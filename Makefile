@@ -9,7 +9,7 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	tests/install-tools
-	.venv/bin/pytest -m "not gpu" --numprocesses 2
+	.venv/bin/pytest -m "not gpu" --numprocesses 3 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check
