@@ -2,6 +2,9 @@
 PYTHON ?= python3
 PIP = -m pip install --quiet --disable-pip-version-check
 
+# The tests start hundreds of processes, and each would compile aps afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu-check clean
 
 demo: .venv-demo/ready

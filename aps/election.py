@@ -117,10 +117,15 @@ class Election:
         await self.resign()
         with contextlib.suppress(ApsError):
             await self._registry.revoke(self._lease)
-            for shard, record in self._registry.records.items():
-                over = self._registry.ended_after(self._joined)
-                if record.primary == self._node and (over or not record.backup):
-                    await self._registry.swap(shard, None)
+            await self._registry.refresh()
+            while (shard := self._leftover()) is not None:
+                await self._registry.swap(shard, None)
+
+    def _leftover(self) -> int | None:
+        """The shard whose record names this server, if no backup is to take it over."""
+        over = self._registry.ended_after(self._joined)
+        ours = (pair for pair in self._registry.records.items() if pair[1].primary == self._node)
+        return next((shard for shard, record in ours if over or not record.backup), None)
 
     def _settled(self) -> bool:
         records = self._registry.records

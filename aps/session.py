@@ -81,6 +81,11 @@ class Session:
     def rank(self) -> int | None:
         return self.monitor.joined.rank if self.monitor.joined else self._join.rank
 
+    def require_unended(self) -> None:
+        """Its end aborts what is queued, so work that came later would wait for ever."""
+        if self._ended.done():
+            raise self._ended.result()
+
     async def open(self) -> None:
         await self.call(self.monitor.join(self._join))
         assert self.monitor.joined

@@ -102,6 +102,7 @@ class RemoteTable:
             lane.saw(0)
 
     def begin(self, transfers: int = 1) -> Operation:
+        self.session.require_unended()
         return self._queue.begin(transfers * (len(self._lanes) + 1))
 
     def push(self, operation: Operation, kind: int, source: Buffer, *, check_finite: bool) -> None:

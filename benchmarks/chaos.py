@@ -37,8 +37,12 @@ FAULTS += ["split primary"]  # from the other server of its shard only
 FAULTS += ["strand primary"]  # from all but the workers
 BROKEN = """
 from aps.cli import main
-from aps.transport.gate import Gate
-Gate.position = property(lambda gate: 0, lambda gate, position: None)
+from aps.protocol.frames import GRAD, SKIP
+from aps.replication.feed import Feed
+def write(feed, session, table, kind, block, slot, seen, write=Feed.write):
+    lost = kind == GRAD and table.shard.versions[block] % 10 == 0
+    write(feed, session, table, SKIP if lost else kind, block, None if lost else slot, seen)
+Feed.write = write
 main()
 """
 
@@ -207,7 +211,7 @@ def main(
     seed: int = 0,
     only: str = typer.Option("", help="Only faults with this in their name."),
     outage: float = typer.Option(60, help="First, keep etcd down for this many seconds."),
-    broken: bool = typer.Option(False, help="Let primaries answer before their backups know."),
+    broken: bool = typer.Option(False, help="Keep every tenth write from the backups."),
 ):
     hosts.enter()
     rng, deck = random.Random(seed), [fault for fault in FAULTS if only in fault]

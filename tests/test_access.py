@@ -148,8 +148,8 @@ def test_run_makes_a_token_and_shares_it_only_with_its_user(family, pems):
     status = python("aps", "status", launcher.stdout.readline().split()[1])
     env = os.environ | {"APS_TLS_CA": str(pems[0])}
     assert "1 worker" in subprocess.check_output(status, env=env, text=True)
-    [file] = (folder := pems[0].parent.parent / "cache/aps/tokens").iterdir()
-    assert file.stat().st_mode & 0o77 == 0
+    folder = pems[0].parent.parent / "cache/aps/tokens"
+    assert [file.stat().st_mode & 0o77 for file in folder.iterdir()] == [0, 0]
     stranger = subprocess.run(status, env=env | {"XDG_CACHE_HOME": "/none"}, capture_output=True)
     assert b"set APS_TOKEN" in stranger.stderr
     launcher.terminate()

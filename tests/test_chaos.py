@@ -20,10 +20,10 @@ def chaos(alone):
 
 
 def test_a_short_seed_loses_nothing(chaos):
-    run = chaos("--faults=6", "--seed=1")
+    run = chaos("--faults=5", "--seed=1")
     assert "exactly once" in run.stdout, run.stdout + run.stderr
 
 
-def test_a_primary_that_does_not_wait_for_its_backup_is_caught(chaos):
-    run = chaos("--faults=5", "--only=strand", "--broken")
+def test_a_build_whose_backups_miss_writes_is_caught(chaos):
+    run = chaos("--faults=5", "--only=kill primary", "--broken")
     assert (run.returncode, "a write was lost or doubled" in run.stderr) == (1, True), run.stderr

@@ -4,6 +4,7 @@ import contextlib
 import pytest
 
 import aps
+from aps.protocol.messages import Taken
 from tests.support.jobs import BLOCK, MOMENT, eventually, ones, until_waiting, zeros
 
 
@@ -118,3 +119,21 @@ async def test_follow_ends_when_the_job_stops(serve, while_waiting):
             await eventually(lambda: all(s.store.table(1).watchers for s in job.servers))
         await job.on_servers(job._running.aclose())
         assert await following == "ended"
+
+
+async def test_a_session_that_ends_as_its_cut_is_granted_does_not_hang(serve, monkeypatch):
+    job = await serve()
+    await job.join(zeros(4))
+    reader = await job.join(zeros(4), readonly=True)
+    session = reader._member.session
+    call = session.call
+
+    async def call_and_end(work):
+        if isinstance(answer := await call(work), Taken):
+            session.end(aps.UnavailableError("the test says so"))
+        return answer
+
+    reader.reset(zeros(4))
+    monkeypatch.setattr(session, "call", call_and_end)
+    with pytest.raises(aps.UnavailableError, match="the test says so"):
+        await reader.snapshot()

@@ -21,6 +21,8 @@ from aps.server import Server
 # Every deadline in the tests is a multiple of this. Raise it on a slow machine.
 MOMENT = float(os.environ.get("APS_TEST_MOMENT", "1"))
 BLOCK = BLOCK_BYTES // 4  # float32 elements
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = iter(range(12_000 + 1000 * (WORKER % 20), 32_000, 4))  # with room for a job's other servers
 
 
 class Job:
@@ -135,5 +137,8 @@ def ones(size, dtype=np.float32):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """It is below those that the system hands out, so no other test's connection takes it."""
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
