@@ -12,7 +12,8 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	tests/install-tools
-	.venv/bin/pytest -m "not gpu" --numprocesses 3 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+		.venv/bin/pytest -m "not gpu" --numprocesses 3 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check

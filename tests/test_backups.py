@@ -53,7 +53,7 @@ async def test_each_primary_is_killed_and_then_the_spare_that_caught_up_takes_ov
     job = await fleet(shards=2, backups=1)
     await job.add(5)
     async with training(job.address, 2, 5 * BLOCK, consistency=mode) as progress:
-        for shard in 0, 1, 0:
+        for shard in 0, 0, 1:  # in this order, the one spare can only go to shard 0
             await job.strike(shard)
             await progress()
 
