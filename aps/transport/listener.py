@@ -32,25 +32,39 @@ class Listener:
     ) -> None:
         self._sock, self._context, self._accept = sock, context, accept
         self._sock.setblocking(False)
-        self._tasks = {asyncio.create_task(self._run())}
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._pause: asyncio.TimerHandle | None = None
+        self._listen()
 
     async def close(self) -> None:
+        self._loop.remove_reader(self._sock.fileno())
+        if self._pause:
+            self._pause.cancel()
         for task in self._tasks:
             task.cancel()
-        await asyncio.wait(self._tasks)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         self._sock.close()
 
-    async def _run(self) -> None:
-        while True:
-            try:
-                sock, where = await asyncio.get_running_loop().sock_accept(self._sock)
+    def _listen(self) -> None:
+        # A cancelled `sock_accept` would drop a socket that it had just accepted, unclosed.
+        self._loop.add_reader(self._sock.fileno(), self._take)
+
+    def _take(self) -> None:
+        try:
+            while True:
+                sock, where = self._sock.accept()
+                sock.setblocking(False)
                 origin = str(Address(*where[:2]))
                 if self._context:
                     self._secure_soon(sock, origin, self._context)
                 else:
                     self._accept(sock, origin)
-            except OSError:  # out of descriptors, or reset before it was accepted
-                await asyncio.sleep(0.05)
+        except BlockingIOError:
+            return
+        except OSError:  # out of descriptors, or reset before it was accepted
+            self._loop.remove_reader(self._sock.fileno())
+            self._pause = self._loop.call_later(0.05, self._listen)
 
     def _secure_soon(self, sock: socket.socket, origin: str, context: ssl.SSLContext) -> None:
         async def secure() -> None:
