@@ -37,7 +37,6 @@ class Census:
         self._departed: deque[int] = deque()
         self._journal: deque[tuple[int, float, str, str]] = deque(maxlen=limits.EVENTS_SHOWN)
         self._numbers = itertools.count(secrets.randbits(30) << reports.JOURNAL_BITS)
-        self._epochs: dict[int, int] = {}  # by server
         self._saved = 0
         self._latencies = Counter[int]()
         self._refused, self._refusal_due = 0, 0.0
@@ -52,11 +51,8 @@ class Census:
         for member in lead.members.values():
             self._enrol(member).state = "present" if member.present else "lost"
 
-    def hear_shard(self, job: tuple[m.Server, ...], report: m.Following) -> None:
-        if report.epoch > self._epochs.setdefault(report.instance, report.epoch):
-            self._epochs[report.instance] = report.epoch
-            index = [server.instance for server in job].index(report.instance)
-            self.note("failover", f"Shard {index} failed over to its backup")
+    def note_failover(self, shard: int) -> None:
+        self.note("failover", f"Shard {shard} failed over to its backup")
 
     def on_news(self, news: str, member: Member, reason: str) -> None:
         client = self._clients.get(member.session) or self._enrol(member)

@@ -82,7 +82,7 @@ class Desk:
         if standing.job:
             self._take_place(standing)
             if self.lead:
-                self._census.note("failover", "Shard 0 failed over to its backup")
+                self._census.note_failover(0)
                 self.lead.take_over()
                 self._settle()
 
@@ -251,7 +251,8 @@ class Desk:
     def _hear(self, report: m.Following) -> None:
         if not self.lead or self._closed:
             return
-        self._census.hear_shard(self.job, report)
+        if self.lead.has_failed_over(report):
+            self._census.note_failover([s.instance for s in self.job].index(report.instance))
         for session in report.suspects:
             if member := self.lead.members.get(session):
                 server = next(server for server in self.job if server.instance == report.instance)

@@ -182,7 +182,7 @@ class Election:
             self._board.stand_down()
             await registry.swap(shard, None)
         elif feed.stream and (feed.lost or wanted not in (None, self._backup)):
-            # Even if it doesn't seem listed: this also fences off a listing that is on its way.
+            # Even if the record doesn't show it: the swap fences off a listing that is on its way.
             if not feed.listed or await registry.swap(shard, Record(epoch, self._node)):
                 running = self._board.desk.job and not registry.ended_after(self._joined)
                 if feed.lost and feed.whole and running:

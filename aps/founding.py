@@ -47,8 +47,9 @@ async def _bind(
 
     # Clients that disagree meet at this one server, and the loser has then bound no other.
     arbiter = min(channels, key=lambda channel: channel.welcome.instance)
-    settled = await arbiter.expect(await request(founding), m.Founding)
-    bind = await request(settled)
+    bind = await request(founding)
+    if (settled := await arbiter.expect(bind, m.Founding)) != founding:
+        bind = await request(settled)
     await everyone(channel.ask(bind) for channel in channels)
     return settled
 

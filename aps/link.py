@@ -92,8 +92,7 @@ class Link(Lasting):
 
     def _beat(self, stream: Stream) -> None:
         if not stream.blocked:
-            stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
-            stream.flush()
+            stream.ping()
 
     def _route(self, table: int) -> Route:
         if table not in self._routes:

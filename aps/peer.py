@@ -92,8 +92,7 @@ class Peer(Handler):
         """Show the client that its bytes are arriving, if they are."""
         if self.stream.heard and not self.stream.blocked:
             self.stream.heard = False
-            self.stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
-            self.stream.flush()
+            self.stream.ping()
 
     def _write(
         self, table: Table, cursor: Cursor, kind: int, sequence: int, block: int, seen: int

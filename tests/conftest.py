@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import trustme
 from hypothesis import HealthCheck, settings
 
 import aps
@@ -111,6 +112,14 @@ async def fleet(etcd, family):
         yield lambda shards, backups, name="job": stack.enter_async_context(
             Fleet(family, f"etcd://{etcd.endpoints}/{name}", shards, backups)
         )
+
+
+@pytest.fixture
+def pems(tmp_path):
+    authority, files = trustme.CA(), (tmp_path / "ca.pem", tmp_path / "server.pem")
+    authority.cert_pem.write_to_path(files[0])
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(files[1])
+    return files
 
 
 @pytest.fixture

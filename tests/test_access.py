@@ -10,7 +10,6 @@ import sys
 
 import aiohttp
 import pytest
-import trustme
 
 import aps
 from aps import advertising
@@ -27,14 +26,6 @@ from tests.support.wire import wire
 
 TOKEN = "correct horse é"
 ADD = {"optimizer": aps.Add()}
-
-
-@pytest.fixture
-def pems(tmp_path):
-    authority, files = trustme.CA(), (tmp_path / "ca.pem", tmp_path / "server.pem")
-    authority.cert_pem.write_to_path(files[0])
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(files[1])
-    return files
 
 
 @pytest.mark.parametrize(

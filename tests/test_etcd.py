@@ -8,7 +8,6 @@ import signal
 import subprocess
 
 import pytest
-import trustme
 
 import aps
 from aps.address import Address, parse
@@ -140,10 +139,8 @@ async def test_any_of_several_endpoints_will_do(family, tmp_path):
     assert (param == 1).all()
 
 
-async def test_etcds_own_tls_and_passwords(family, tmp_path, monkeypatch):
-    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "etcd.pem"
-    authority.cert_pem.write_to_path(ca)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+async def test_etcds_own_tls_and_passwords(family, tmp_path, monkeypatch, pems):
+    ca, pem = pems
     tls = f"--cert-file={pem}", f"--key-file={pem}", f"--trusted-ca-file={ca}", "--client-cert-auth"
     etcd, param = Etcd(family, tmp_path, 1, *tls, scheme="https"), zeros(4)
     for name, path in {"CACERT": ca, "CERT": pem, "KEY": pem}.items():

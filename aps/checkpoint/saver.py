@@ -1,7 +1,6 @@
 """A server's part in saving a checkpoint. The loop copies blocks out, and a thread writes them."""
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -24,8 +23,6 @@ from aps.store.image import describe
 from aps.store.mark import Mark
 from aps.store.store import Store
 from aps.transport.gate import Gate
-
-log = logging.getLogger("aps")
 
 
 class Saver:

@@ -9,9 +9,10 @@ import typer
 import uvloop
 
 from aps import limits
-from aps.access import Access, dashboard_key
+from aps.access import Access
 from aps.address import Where, parse
 from aps.cli import job_options as option
+from aps.dashboard.launch import keyed
 
 
 def status(
@@ -43,8 +44,8 @@ async def _show(where: Where, timeout: float, as_json: bool, watch: bool) -> Non
             if as_json:
                 print(msgspec.json.encode(snapshot).decode(), flush=True)
                 continue
-            if snapshot.dashboard and access.token:
-                snapshot.dashboard += f"{dashboard_key(access.token)}/"
+            if snapshot.dashboard:
+                snapshot.dashboard = keyed(snapshot.dashboard, access.token)
             with console:  # in one write, so that it doesn't flicker
                 if watch and console.is_terminal:
                     console.clear()

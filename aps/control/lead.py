@@ -83,9 +83,13 @@ class Lead:
     def stalls(self) -> list[Stall]:
         return self._waits.stalls(self.groups.values())
 
+    def has_failed_over(self, report: m.Following) -> bool:
+        """Is this the first report from a shard's new primary?"""
+        return report.epoch > self._epochs.setdefault(report.instance, report.epoch)
+
     def hear(self, report: m.Following) -> None:
         """Take a shard's news, the lead's own included."""
-        if report.epoch > self._epochs.setdefault(report.instance, report.epoch):
+        if self.has_failed_over(report):
             self._epochs[report.instance] = report.epoch
             self.cuts.abandon()
             self.saves.interrupt()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from aps.kernels.base import Slot
 from aps.protocol import frames
 from aps.protocol import messages as m
-from aps.protocol.frames import ACK, DATA, PING, Header, pack
+from aps.protocol.frames import ACK, DATA, Header, pack
 from aps.replication import ops
 from aps.store.image import image_of
 from aps.store.store import Store
@@ -46,7 +46,7 @@ class Feed(Handler):
         return bool(self.stream and self.stream.closed)
 
     def start(self, stream: Stream) -> None:
-        self.stream, self._silence = stream, 0.0
+        self.stream = stream
         self._base = self._position = max(self.gate.position, self.gate.reached)
         self._bytes = self._taken = 0
         self._gating_from = 0  # nobody need wait while a newcomer compiles its kernels
@@ -87,11 +87,8 @@ class Feed(Handler):
 
     def tick(self, seconds: float) -> None:
         if (stream := self.stream) and not stream.closed:
-            self._silence, stream.heard = 0.0 if stream.heard else self._silence + seconds, False
-            stream.write(pack(PING, 0, 0, 0, 0, 0, 0))
-            stream.flush()
-            if self._silence > ops.SILENT_SECONDS:
-                stream.fail(TimeoutError())
+            stream.ping()
+            stream.count_silence(seconds, ops.SILENT_SECONDS)
 
     def on_frame(self, header: Header) -> None:
         if header[0] != ACK:

@@ -30,7 +30,6 @@ class Standby(Handler):
         self._queue = asyncio.Queue[ops.Op | tuple[Header, Slot | None]]()
         self._slot: Slot | None = None
         self._position = self._bytes = 0
-        self._silence = 0.0
         self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:
@@ -39,13 +38,8 @@ class Standby(Handler):
         self._task.cancel()
 
     def tick(self, seconds: float) -> None:
-        self._silence, self.stream.heard = (
-            0.0 if self.stream.heard else self._silence + seconds,
-            False,
-        )
         self._acknowledge()
-        if self._silence > ops.SILENT_SECONDS:
-            self.stream.fail(TimeoutError())
+        self.stream.count_silence(seconds, ops.SILENT_SECONDS)
 
     def landing(self, header: Header) -> list[memoryview]:
         self._slot = self._store.backend.take()

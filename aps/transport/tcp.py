@@ -66,6 +66,7 @@ class Stream:
         self.blocked = False  # the socket is full: write no more blocks until `on_turn`
         self.closed = False
         self.heard = False  # set by every read, for the owner to clear
+        self._silence = 0.0
         self.gate: Gate | None = None
         self.held = 0  # bytes behind the gate
         self._behind: deque[tuple[int, bytes]] = deque()  # with their positions
@@ -103,6 +104,17 @@ class Stream:
     def send(self, body: Message, number: int = 0) -> None:
         self.write(frames.message(body, number))
         self.flush()
+
+    def ping(self) -> None:
+        self.write(frames.pack(frames.PING, 0, 0, 0, 0, 0, 0))
+        self.flush()
+
+    def count_silence(self, seconds: float, limit: float) -> None:
+        """Fail once nothing has been heard for `limit`. `seconds` is since the last call."""
+        self._silence = 0.0 if self.heard else self._silence + seconds
+        self.heard = False
+        if self._silence > limit:
+            self.fail(TimeoutError())
 
     def flush(self) -> None:
         if self.closed:
