@@ -2,6 +2,7 @@
 
 from aps import blocking, kvstore, schedules, shards
 from aps.algorithms import EASGD, Averaging, Downpour, Stepper
+from aps.arrays.shared import zeros
 from aps.client import Client
 from aps.cluster import LocalCluster
 from aps.consistency import Async, Bounded, Sync
@@ -25,5 +26,5 @@ __all__ = [
     "Assign", "Async", "AuthError", "Averaging", "Bounded", "CheckpointError", "Client", "Downpour",
     "KVStore", "LimitError", "LocalCluster", "MismatchError", "NonFiniteError", "Plan", "RMSprop",
     "Stepper", "Sync", "Train", "UnavailableError", "UsageError", "Validate", "blocking", "kvstore",
-    "rule", "schedules", "shards",
+    "rule", "schedules", "shards", "zeros",
 ]  # fmt: skip

@@ -20,6 +20,7 @@ class Access:
 
     token: str | None = field(default=None, repr=False)
     tls: ssl.SSLContext | None = None
+    transport: str = "tcp"  # only a client's data connections have another
 
     @classmethod
     def of(cls, where: Where | None, token: object = None, tls: object = None) -> "Access":

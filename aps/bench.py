@@ -17,6 +17,7 @@ import numpy as np
 import uvloop
 from numpy.typing import NDArray
 
+from aps.arrays.shared import zeros
 from aps.client import Client
 from aps.errors import ApsError
 from aps.optimizers import SGD, Adam
@@ -36,6 +37,7 @@ class Plan(msgspec.Struct):
     optimizer: str
     seconds: float
     check_finite: bool = False
+    transport: str = "tcp"
 
 
 class Timing(msgspec.Struct):
@@ -90,6 +92,9 @@ def agrees(param: NDArray[np.float32], steps: int, optimizer: str) -> bool:
 
 async def _work(plan: Plan) -> Timing:
     param, grad = np.zeros(plan.size, np.float32), np.resize(PERIOD, plan.size)
+    if plan.transport == "shm":
+        param, grad, pattern = zeros(plan.size), zeros(plan.size), grad
+        grad[:] = pattern
     client = Client(
         param,
         grad,
@@ -98,7 +103,7 @@ async def _work(plan: Plan) -> Timing:
         optimizer=RULES[plan.optimizer],
         workers=plan.workers,
         check_finite=plan.check_finite,
-        transport="tcp",
+        transport=plan.transport,
     )
     step = client.step
     async with client:

@@ -2,27 +2,26 @@
 
 import hmac
 import secrets
-import socket
 from collections.abc import Callable
 
 from aps import limits
 from aps.access import proof
 from aps.errors import AuthError, ProtocolError
 from aps.protocol.messages import Challenge, Hello, Message, Proof
-from aps.transport.tcp import Handler, Stream
+from aps.transport.stream import Handler, Opener
 
 
 class Caller(Handler):
     def __init__(
         self,
-        sock: socket.socket,
+        opener: Opener,
         origin: str,
         token: str | None,
         on_hello: Callable[["Caller", Hello], None],
         on_message: Callable[["Caller", Hello, int, Message], None],
         on_lost: Callable[["Caller", Exception], None],
     ) -> None:
-        self.stream = Stream(sock, self, limits.GREETING_BYTES)
+        self.stream = opener(self, limits.GREETING_BYTES)
         self.origin = origin
         self.hello: Hello | None = None  # once it has proved itself
         self.proof = b""  # ours, for the welcome

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Self, cast
 from aps import limits, options
 from aps.dashboard.launch import launched
 from aps.errors import CheckpointError, UsageError
+from aps.kernels.devices import expand
 from aps.processes import SAVING_SECONDS, Family, start_servers
 
 Plugin = str | os.PathLike[str] | ModuleType
@@ -33,7 +35,7 @@ class LocalCluster:
     ) -> None:
         self._servers = limits.whole("servers", servers, 1)
         limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
-        self._arguments = [f"--device={device}"]
+        self._device, self._arguments = device, []
         if checkpoint_dir is not None:
             self._arguments.append(f"--checkpoint-dir={os.fspath(checkpoint_dir)}")
         alone = isinstance(plugins, (str, os.PathLike, ModuleType))
@@ -68,7 +70,9 @@ class LocalCluster:
         if self._family.children:
             raise UsageError("this cluster is already running")
         try:
-            self._addresses = start_servers(self._family, [self._arguments] * self._servers)
+            devices = itertools.islice(itertools.cycle(expand(str(self._device))), self._servers)
+            each = [[*self._arguments, f"--device={device}"] for device in devices]
+            self._addresses = start_servers(self._family, each)
             if self._dashboard:
                 self._url = self._watchers.enter_context(launched({"APS_ADDRESS": self.address}))
                 print(f"aps: the dashboard is at {self._url}", file=sys.stderr)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from aps import limits
 from aps.errors import NonFiniteError
 from aps.meter import Meter
+from aps.spin import Spinner
 
 T = TypeVar("T")
 Place = tuple[int, int, "Job"]  # in a heap: minus the priority, then a ticket
@@ -104,11 +105,18 @@ class Job:
 
 
 class CoQueue:
-    """Holds at most `capacity` coroutines. `on_idle` is called whenever none is left to run."""
+    """Holds at most `capacity` coroutines. `on_idle` is called whenever none is left to run.
+
+    `poll` looks for what they are waiting for, ahead of the loop.
+    """
 
     def __init__(
-        self, on_idle: Callable[[], None] = lambda: None, capacity: int = limits.QUEUED
+        self,
+        on_idle: Callable[[], None] = lambda: None,
+        capacity: int = limits.QUEUED,
+        poll: Callable[[], None] = lambda: None,
     ) -> None:
+        self._poll, self._spinner = poll, Spinner()
         self.meter = Meter()
         self._on_idle, self._capacity = on_idle, capacity
         self._loop = asyncio.get_running_loop()
@@ -195,7 +203,11 @@ class CoQueue:
         if self._jobs:
             self.meter.waiting.start(began)  # only now, while the servers are at work
             try:
-                await _wait_in(self._waiters)
+                if self._spinner.worthwhile():
+                    await turn()  # the loop's, which it would otherwise never have
+                    self._spinner.poll(self._poll, self._jobs)
+                if self._jobs:
+                    await _wait_in(self._waiters)
             finally:
                 self.meter.waiting.stop()
         if self._failed:

@@ -26,8 +26,9 @@ from aps.loops import ticks
 from aps.protocol.messages import Hello
 from aps.replication.standby import Standby
 from aps.switchboard import Switchboard
-from aps.transport.dial import connect, dial
-from aps.transport.tcp import Handler
+from aps.transport.dial import dial
+from aps.transport.stream import Handler
+from aps.transport.tcp import connect
 
 log = logging.getLogger("aps")
 

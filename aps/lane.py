@@ -19,7 +19,8 @@ from aps.protocol import frames
 from aps.protocol.frames import EXCHANGE, LIVE, SKIP, pack
 from aps.protocol.messages import Refused, Terms
 from aps.shards import Shard
-from aps.transport.tcp import SMALL, Stream
+from aps.transport.stream import Stream
+from aps.window import Window
 
 
 @dataclass(slots=True)
@@ -55,6 +56,7 @@ class Lane:
         self._next = 0  # its next block to send
         self._cursor = (1, 0)  # the server's
         self._credit = 0
+        self._window = Window(WINDOW // layout.block_scale(shard))
         self._refused: Refused | None = None
         self._acknowledged = Signal(queue)
         self._unseen = 0  # version - sequence at the last pull: updates that weren't ours
@@ -95,15 +97,18 @@ class Lane:
         if write.refused and not write.owed:
             return
         self._sequence = sequence = self._sequence + 1
-        self._next, link = 0, self.link
+        self._next, link, blocks, window = 0, self.link, len(self._lengths), self._window
         # The server keeps only a window of replies, so an exchange waits for them to arrive.
         answered = write.kind == EXCHANGE and not write.refused
         if answered:
             self._pulled = 0
         while self._cursor[0] <= sequence:
             block, stream = max(self._next, self._cursor[1]), link.stream
-            if block >= min(self._cursor[1] + self._credit, len(self._lengths)) or (
-                answered and block >= self._pulled + WINDOW
+            if (
+                block >= blocks
+                or (ahead := block - self._cursor[1]) >= self._credit
+                or ahead >= window.size
+                or (answered and block >= self._pulled + window.least)
             ):
                 await self._acknowledged
             elif not stream or stream.blocked:
@@ -111,7 +116,9 @@ class Lane:
                 link.offer_room()
             else:
                 self._send(stream, write, block)
-                await (turn() if self._next < len(self._lengths) else self._acknowledged)
+                if blocks > window.least:
+                    window.on_send(block, self._cursor[1])
+                await (turn() if self._next < blocks else self._acknowledged)
         if self._refused and self._refused.sequence == sequence:
             raise self._refused.refusal.error(link.address)
 
@@ -127,9 +134,7 @@ class Lane:
             return
         length = self._lengths[block]
         header = pack(write.kind, 0, table, sequence, block, length, seen)
-        stream.write(header, *write.source.read(pieces))
-        if length >= SMALL:
-            stream.flush()
+        stream.push(header, write.source.read(pieces), length, not (absent or write.source.staged))
 
     def _seen(self) -> int:
         """The version that this write would meet if nobody else had written since our pull."""
@@ -160,6 +165,10 @@ class Lane:
         self._cursor, self._credit = (sequence, block), credit
         if not credit:  # held: what was sent past the cursor has been dropped
             self._next = 0
+        if credit and block:
+            self._window.on_ack(block)
+        else:
+            self._window.interrupt()
         if sequence > self._sequence:
             self.staleness = staleness
         self._acknowledged.fire()
@@ -169,6 +178,7 @@ class Lane:
 
     def on_new_stream(self) -> None:
         self._credit = self._next = 0
+        self._window = Window(self._window.least)
         self._arrived.fire()
 
     def landing(self, ticket: int, block: int, length: int) -> list[memoryview]:

@@ -13,6 +13,7 @@ from aps import limits
 from aps.errors import MismatchError, UsageError
 from aps.shards import Shard, split
 
+FEWEST_BLOCKS = 20
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -94,9 +95,19 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
             return split(self.size, servers)
         return [Shard(0, self.size if server == home else 0) for server in range(servers)]
 
+    def block_scale(self, shard: Shard) -> int:
+        """How many times the smallest block this shard's are.
+
+        Each block costs the same Python, so few are faster. But a step waits for the last to go
+        both ways, so there must be enough for that not to show.
+        """
+        most = shard.size * self.master.itemsize // (FEWEST_BLOCKS * limits.BLOCK_BYTES)
+        return min(1 << max(most.bit_length() - 1, 0), limits.LARGEST_BLOCK // limits.BLOCK_BYTES)
+
     def blocks(self, shard: Shard) -> list[tuple[int, int]]:
         """The start and stop of each of a shard's blocks, counted from the table's start."""
-        step, end = limits.BLOCK_BYTES // self.master.itemsize, shard.offset + shard.size
+        step = self.block_scale(shard) * limits.BLOCK_BYTES // self.master.itemsize
+        end = shard.offset + shard.size
         return [(start, min(start + step, end)) for start in range(shard.offset, end, step)]
 
     def tensor_at(self, element: int) -> int:

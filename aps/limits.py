@@ -6,8 +6,10 @@ from typing import Any
 
 from aps.errors import LimitError, UsageError
 
-BLOCK_BYTES = 512 * 1024
-WINDOW = 16  # blocks in flight per table and connection: 8 MiB
+BLOCK_BYTES = 512 * 1024  # or more, for a large shard
+LARGEST_BLOCK = 4 * BLOCK_BYTES
+WINDOW = 16  # blocks of the smallest size, in flight per table and connection: 8 MiB
+CREDIT = 4096  # blocks, that a window may grow to on a long link
 GREETING_BYTES = 4 * 1024  # a message from someone who has not yet said hello
 GREETING_SECONDS = 5.0
 MESSAGE_BYTES = 32 * 1024 * 1024

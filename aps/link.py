@@ -10,7 +10,7 @@ from aps.errors import ApsError, ProtocolError
 from aps.protocol.frames import ACK, DATA, OPEN, PING, Header, pack
 from aps.protocol.messages import Hello, Message, Refusal, Refused
 from aps.transport.lasting import Lasting
-from aps.transport.tcp import Stream
+from aps.transport.stream import Stream
 
 
 class Route(Protocol):

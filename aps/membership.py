@@ -60,7 +60,7 @@ class Membership:
     async def start(self, begin: Callable[[Session], Awaitable[None]]) -> None:
         """Open a session and `begin` in it, again if the job evicts it meanwhile."""
         self.require_idle()
-        queue, self._session = CoQueue(lambda: self.session.flush()), None
+        queue, self._session = CoQueue(self._flush, poll=self._poll), None
         while not self._process:
             self._directory = directory = Directory(self.options.where)
             try:
@@ -131,6 +131,16 @@ class Membership:
         values = {limits.name("a metric", k): limits.real(k, v) for k, v in numbers.items()}
         limits.at_most(len({*metrics, *values}), limits.METRICS, "metrics", "report fewer")
         metrics.update(values)
+
+    def _flush(self) -> None:
+        for link in self._session.links if self._session else ():
+            if link.stream:
+                link.stream.flush()
+
+    def _poll(self) -> None:
+        for link in self._session.links if self._session else ():
+            if link.stream:
+                link.stream.poll()
 
     def _may_wait_for_others(self) -> bool:
         return self.session.paced and bool(len(self.session.queue))

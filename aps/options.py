@@ -28,6 +28,7 @@ class Options:
 
     where: Where
     access: Access
+    transport: str
     group: str
     consistency: Consistency | None
     name: str
@@ -57,8 +58,8 @@ class Options:
                 'no servers were named; pass address="HOST:PORT", set APS_ADDRESS, '
                 "or start this program with `aps run`"
             )
-        if transport not in ("auto", "tcp"):
-            raise UsageError(f'transport must be "auto" or "tcp", not {transport!r}')
+        if transport not in ("auto", "tcp", "shm"):
+            raise UsageError(f'transport must be "auto", "tcp" or "shm", not {transport!r}')
         rank = _from_environment(RANK, 0)
         if workers is None:
             workers = _from_environment(WORKERS, 1) or 1
@@ -68,6 +69,7 @@ class Options:
         return cls(
             where=(where := parse(address)),
             access=Access.of(where, token, tls),
+            transport=transport,
             group=limits.name("table", table),
             consistency=_mode(consistency),
             name=limits.name("name", name),

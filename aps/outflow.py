@@ -10,7 +10,7 @@ from aps.gauges import Gauges
 from aps.protocol.frames import DATA, LIVE, REPLIES, pack
 from aps.store.cursor import Cursor
 from aps.store.table import Table
-from aps.transport.tcp import Stream
+from aps.transport.stream import Stream
 
 FETCHES = 4  # blocks that a device may be copying out for one connection
 HELD_BYTES = 8 * 2**20  # that may wait for a backup
@@ -51,7 +51,8 @@ class Outflow:
     def add(self, pull: Pull) -> None:
         """It replaces any earlier pull of its table, which the client has then given up."""
         self._pulls[pull.table.id] = pull
-        self.stir(pull.table)
+        if pull.cursor.passed(pull.follows, pull.block):
+            self.stir(pull.table)
         if len(self._ready) > 2 * len(self._pulls):
             self._ready = sorted(entry for entry in self._ready if self._wanted(entry[2]))
 
@@ -60,6 +61,21 @@ class Outflow:
         if (pull := self._pulls.get(table.id)) and pull.parked:
             pull.parked = False
             heapq.heappush(self._ready, (-pull.urgency, next(self._order), pull))
+
+    def room(self, table: Table, block: int) -> memoryview | None:
+        """Where a write of this block may leave the new values, if they are what goes next."""
+        pull = self._pulls.get(table.id)
+        if not pull or pull.block != block or pull.follows != pull.cursor.sequence:
+            return None
+        if self._ready or self._fetching or table.rounds or pull.source != LIVE:
+            return None
+        return self._stream.room(table.shard.lengths[block])
+
+    def echo(self, table: Table) -> None:
+        """Send the block that has been left there."""
+        block = self._advance(pull := self._pulls[table.id])
+        length, version = table.shard.lengths[block], table.shard.versions[block]
+        self._stream.write_room(self._header(pull, block, version, length))
 
     def pump(self) -> None:
         self._pumping, budget = True, BYTES_PER_TURN
@@ -93,11 +109,14 @@ class Outflow:
             self._watch(table)
         return available
 
-    def _send(self, pull: Pull) -> None:
-        table, block = pull.table, pull.block
+    def _advance(self, pull: Pull) -> int:
         pull.block += 1
-        if pull.block == len(table.shard.blocks):
-            del self._pulls[table.id]
+        if pull.block == len(pull.table.shard.blocks):
+            del self._pulls[pull.table.id]
+        return pull.block - 1
+
+    def _send(self, pull: Pull) -> None:
+        table, block = pull.table, self._advance(pull)
         self._fetching += 1
         if pull.source == REPLIES:
             version = table.shard.versions[block]
@@ -111,9 +130,11 @@ class Outflow:
 
     def _deliver(self, pull: Pull, block: int, version: int, payload: memoryview) -> None:
         self._fetching -= 1
-        self._gauges.sent += len(payload)
-        pull.cursor.pulled = version
-        header = pack(DATA, 0, pull.table.id, pull.ticket, block, len(payload), version)
-        self._stream.lend(header, payload)
+        self._stream.lend(self._header(pull, block, version, len(payload)), payload)
         if not self._pumping:
             self._later()
+
+    def _header(self, pull: Pull, block: int, version: int, length: int) -> bytes:
+        self._gauges.sent += length
+        pull.cursor.pulled = version
+        return pack(DATA, 0, pull.table.id, pull.ticket, block, length, version)

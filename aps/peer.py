@@ -6,19 +6,20 @@ from collections.abc import Callable
 from aps.errors import ProtocolError
 from aps.gauges import Gauges
 from aps.kernels.base import Slot
-from aps.limits import WINDOW
+from aps.limits import CREDIT
 from aps.outflow import Outflow, Pull
 from aps.protocol.frames import ACK, ASSIGN, EXCHANGE, GRAD, OPEN, PING, PULL, SKIP, Header, pack
 from aps.protocol.messages import Message, Terms
 from aps.replication.feed import Feed
 from aps.replication.ops import Agree
+from aps.spin import Spinner
 from aps.stats import bucket
 from aps.store.cursor import Cursor
 from aps.store.store import Store
 from aps.store.table import PEER, Table
-from aps.transport.tcp import Handler, Stream
+from aps.transport.stream import SMALL, Handler, Stream
 
-ACK_EVERY = WINDOW // 4
+ACKS = 4  # per window
 
 
 class Peer(Handler):
@@ -29,11 +30,13 @@ class Peer(Handler):
         store: Store,
         feed: Feed,
         gauges: Gauges,
+        spinner: Spinner,
         on_lost: Callable[[Exception], None],
     ) -> None:
         self.stream = stream
         self._session, self._store, self._backend = session, store, store.backend
         self._feed, self._gauges, self._on_lost = feed, gauges, on_lost
+        self._spinner = spinner
         self._opened: dict[int, tuple[Table, Cursor]] = {}
         self._outflow = Outflow(stream, gauges, self._watch, self._later)
         self._held: dict[Table, int] = {}  # the kind of the write
@@ -59,7 +62,7 @@ class Peer(Handler):
         elif kind == OPEN:
             table = self._store.table(number)
             self._opened[number] = table, self._store.cursor(self._session, table)
-            self._acknowledge(*self._opened[number], WINDOW)
+            self._acknowledge(*self._opened[number], CREDIT)
         else:
             if not length:
                 self._check_write(header)
@@ -74,6 +77,8 @@ class Peer(Handler):
 
     def on_turn(self) -> None:
         self._outflow.pump()
+        self.stream.flush()
+        self._spinner.stay_awake()
 
     def on_lost(self, error: Exception) -> None:
         self._on_lost(error)
@@ -103,10 +108,13 @@ class Peer(Handler):
         if in_turn and not (self._backend.busy or feed.busy) and table.admits(cursor, kind, block):
             if feed.stream:
                 feed.write(self._session, table, kind, block, slot, seen)
-            table.write(cursor, kind, slot, seen)
-            self._outflow.stir(table)
-            if not cursor.block % ACK_EVERY:
-                self._acknowledge(table, cursor, WINDOW)
+            if slot and kind == GRAD and table.shard.lengths[block] >= SMALL:
+                self._write_through(table, cursor, slot, seen)
+            else:
+                table.write(cursor, kind, slot, seen)
+                self._outflow.stir(table)
+            if not cursor.block * ACKS % table.shard.window:
+                self._acknowledge(table, cursor, CREDIT)
             if not cursor.block and kind != ASSIGN:
                 self._gauges.staleness[table.group][bucket(cursor.staleness)] += 1
             return
@@ -117,6 +125,17 @@ class Peer(Handler):
             self._held[table] = kind
             self._acknowledge(table, cursor, 0)
             self._watch(table)
+
+    def _write_through(self, table: Table, cursor: Cursor, slot: Slot, seen: int) -> None:
+        """Send a large block back at once: from within its kernel, or while it is in cache."""
+        slot.echo, slot.echoed = self._outflow.room(table, cursor.block), False
+        table.write(cursor, GRAD, slot, seen)
+        slot.echo = None
+        if slot.echoed:
+            self._outflow.echo(table)
+        else:
+            self._outflow.stir(table)
+            self._outflow.pump()
 
     def _watch(self, table: Table) -> None:
         table.watchers[self._session, PEER] = self._stir
@@ -137,13 +156,13 @@ class Peer(Handler):
         if table in self._held:
             cursor = self._opened[table.id][1]
             # Waiting until a whole window will be taken spares the client from sending it twice.
-            last = min(cursor.block + WINDOW, len(table.shard.blocks)) - 1
+            last = min(cursor.block + table.shard.window, len(table.shard.blocks)) - 1
             busy = self._backend.busy or self._feed.busy
             if busy or not table.admits(cursor, self._held[table], last):
                 self._watch(table)
             else:
                 del self._held[table]
-                self._acknowledge(table, cursor, WINDOW)
+                self._acknowledge(table, cursor, table.shard.window)
         self._outflow.stir(table)
         self._later()
 

@@ -12,7 +12,7 @@ from aps.protocol import messages as m
 from aps.settings import Settings
 from aps.transport.dial import dial
 from aps.transport.gate import Gate
-from aps.transport.tcp import Handler, Stream
+from aps.transport.stream import Handler, Stream
 
 log = logging.getLogger("aps")
 

@@ -5,6 +5,7 @@ A session rides out lost connections. Anything worse ends it, along with all its
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -36,9 +37,9 @@ class Session:
         self.barriers = 0  # that this worker has passed
         self.orders = 0  # that it has had from a controller
         self.paced = False  # it may be waiting for other workers
+        access = dataclasses.replace(options.access, transport=options.transport)
         self.links = [
-            Link(place, options.access, self.id, options.timeout, queue, self.end)
-            for place in places
+            Link(place, access, self.id, options.timeout, queue, self.end) for place in places
         ]
         last = previous.monitor if previous else None
         self.monitor: Monitor = Monitor(
@@ -164,11 +165,6 @@ class Session:
         await self.opened()
         places = await self.call(self.monitor.places()) if self.paced else []
         return max((passed for each in places for passed in each.values()), default=0)
-
-    def flush(self) -> None:
-        for link in self.links:
-            if link.stream:
-                link.stream.flush()
 
     def end(self, error: ApsError) -> None:
         if self._ended.done():

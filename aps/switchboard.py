@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import socket
 from collections.abc import Callable
 from functools import partial
 
@@ -18,8 +17,9 @@ from aps.replication.feed import Feed
 from aps.replication.ops import Standing
 from aps.replication.standby import Standby
 from aps.settings import Settings
+from aps.spin import Spinner
 from aps.store.store import Store
-from aps.transport.tcp import Stream
+from aps.transport.stream import Opener, Stream
 
 log = logging.getLogger("aps")
 
@@ -40,6 +40,7 @@ class Switchboard:
         self._callers: set[Caller] = set()  # every connection but the peers' and the feed's
         self._controls: dict[int, Caller] = {}  # by session
         self._peers: dict[int, Peer] = {}
+        self._spinner = Spinner()
         self.desk = self._new_desk(Standing(0))
         store.backend.on_ready = self.feed.on_ready = self._release
 
@@ -68,9 +69,9 @@ class Switchboard:
                 caller.stream.send(m.Stopped())
         self.stand_down()
 
-    def accept(self, sock: socket.socket, origin: str) -> None:
+    def accept(self, opener: Opener, origin: str) -> None:
         token = self._settings.access.token
-        self._callers.add(Caller(sock, origin, token, self._greet, self._hear, self._drop_caller))
+        self._callers.add(Caller(opener, origin, token, self._greet, self._hear, self._drop_caller))
 
     def tick(self, seconds: float) -> None:
         self.desk.tick(seconds)
@@ -124,7 +125,8 @@ class Switchboard:
         self._drop_peer(session)
         self._callers.remove(caller)
         lost = partial(self._drop_peer, session, caller.origin)
-        peer = Peer(caller.stream, session, self._store, self.feed, self.desk.gauges, lost)
+        gauges, spinner = self.desk.gauges, self._spinner
+        peer = Peer(caller.stream, session, self._store, self.feed, gauges, spinner, lost)
         self._peers[session] = peer
         caller.stream.hand_to(peer)
 

@@ -6,6 +6,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import trustme
@@ -15,7 +16,7 @@ import aps
 from aps.processes import Family
 from tests.support import fake_cuda
 from tests.support.etcd import Etcd, Fleet
-from tests.support.jobs import Job, eventually
+from tests.support.jobs import Job, Road, eventually
 from tests.support.proxy import Proxy
 
 settings.register_profile(
@@ -63,6 +64,7 @@ def _resources():
         *(thread for thread in threading.enumerate() if not thread.name.startswith("asyncio_")),
         *(child.pid for child in process.children(recursive=True)),
         *((each.fd, each.laddr) for each in process.net_connections("tcp")),
+        *(each.fd for each in process.net_connections("unix") if "aps/" in each.laddr),
     }
 
 
@@ -78,6 +80,14 @@ def device(request):
         request.getfixturevalue("fake_gpu")
         return "cuda:0"
     return request.param
+
+
+@pytest.fixture(params=["tcp", "ring", "mapped"])
+def transport(request, monkeypatch):
+    """Each way for a block to travel in turn, for a job's clients and `zeros` and `ones`."""
+    monkeypatch.setattr(Road, "transport", "tcp" if request.param == "tcp" else "shm")
+    monkeypatch.setattr(Road, "zeros", aps.zeros if request.param == "mapped" else np.zeros)
+    return Road.transport
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ async def test_an_exchange_uses_the_values_from_before_it(serve, device, dtype, 
     assert ps.version == 1
 
 
+@pytest.mark.usefixtures("transport")
 async def test_exchanges_conserve_the_total_through_cut_connections(serve, proxy, device):
     job, size, rng = await serve(device=device), (WINDOW + 5) * BLOCK, random.Random(0)
     link = await proxy(job.address, lifetime=lambda: int(2 ** rng.uniform(16, 25)))
@@ -120,6 +121,7 @@ async def test_downpour_adds_each_workers_own_updates(serve):
     assert set(await job.read(crew[0].param)) == {9}
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_cancelled_downpour_step_still_adds_only_its_updates(serve, proxy):
     job, size = await serve(), 3 * WINDOW * BLOCK
     link, param = await proxy(job.address), 100 * ones(size)

@@ -13,8 +13,9 @@ import psutil
 import pytest
 import typer
 
+import aps
 from aps import bench
-from aps.cli.server_options import parse_bytes
+from aps.cli.server_options import ALIKE, for_each, parse_bytes
 from aps.processes import python
 from tests.support.children import gone
 from tests.support.jobs import MOMENT, eventually, free_port
@@ -146,3 +147,43 @@ def test_sizes_as_people_write_them():
     for text in "", "-1", "0", "lots", "4 GiBs":
         with pytest.raises(typer.BadParameter):
             parse_bytes(text)
+
+
+def several(family, *arguments):
+    supervisor = family.spawn(python("aps", "serve", "--processes=2", *arguments), **PIPES)
+    address = supervisor.stdout.readline().removeprefix("serving on ").strip()
+    return supervisor, address, psutil.Process(supervisor.pid).children()
+
+
+@pytest.mark.parametrize("ending", ["stop", signal.SIGTERM, signal.SIGKILL])
+async def test_several_processes_are_one_job_that_saves_as_it_ends(family, tmp_path, ending):
+    port = free_port()
+    supervisor, address, servers = several(family, f"--port={port}", f"--checkpoint-dir={tmp_path}")
+    assert address == f"127.0.0.1:{port},127.0.0.1:{port + 1}"
+    async with aps.Client(np.arange(5.0), address=address):
+        pass
+    command("stop", address) if ending == "stop" else supervisor.send_signal(ending)
+    assert supervisor.wait() == (-9 if ending == signal.SIGKILL else 0)
+    await eventually(lambda: all(map(gone, servers)))
+    with aps.LocalCluster(checkpoint_dir=tmp_path) as cluster:
+        async with aps.Client(param := np.zeros(5), address=cluster.address):
+            assert param.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_when_one_of_several_processes_dies_the_command_fails(family):
+    supervisor, _, servers = several(family)
+    servers[1].kill()
+    assert "died of signal 9" in supervisor.communicate()[1]
+    assert supervisor.returncode == 137
+    assert all(map(gone, servers))
+
+
+def test_servers_take_the_gpus_in_turn_and_ports_upward(fake_gpu, monkeypatch):
+    monkeypatch.setattr("aps.kernels.cuda.count_gpus", lambda name: 2)
+    given = dict.fromkeys([*ALIKE, "insecure", "exit_when_done", "plugin"])
+    given |= {"port": 7000, "device": "cuda:all", "advertise": "gate:9000"}
+    assert for_each(3, given) == [
+        [f"--port={7000 + n}", f"--device=cuda:{n % 2}", f"--advertise=gate:{9000 + n}"]
+        for n in range(3)
+    ]
+    assert for_each(2, given | {"advertise": "gate"})[1][-1] == "--advertise=gate"

@@ -8,6 +8,8 @@ import torch
 import aps
 from tests.support.jobs import BLOCK, eventually, members, ones, until_waiting, zeros
 
+pytestmark = pytest.mark.usefixtures("transport")
+
 
 @pytest.mark.parametrize(("size", "servers"), [(3, 4), (1, 1), (BLOCK, 1), (5 * BLOCK + 7, 3)])
 async def test_values_round_trip(serve, device, size, servers):
@@ -346,14 +348,16 @@ async def test_a_reader_waits_for_values_and_cannot_write(serve):
             await call()
 
 
-async def test_a_cancelled_pull_stops_writing_and_the_next_one_works(serve, proxy):
+async def test_a_cancelled_pull_stops_writing_and_the_next_one_works(serve, proxy, transport):
     job, size = await serve(), 8 * BLOCK
     link, param = await proxy(job.address), ones(size)
     ps = await job.join(param, address=link.address)
     param[:] = 0
     link.stall("down", after=4 * BLOCK * 2.5)
     pull = asyncio.ensure_future(ps.recv_param())
-    await eventually(lambda: param[2 * BLOCK])  # part of the way through a block
+    await link.stalled.wait()
+    # Over TCP it is then part of the way through a block.
+    await eventually(lambda: param[2 * BLOCK - (transport == "shm")])
     pull.cancel()
     await asyncio.wait([pull])
     param[:] = 0

@@ -79,6 +79,7 @@ async def test_workers_with_3_and_5_batches_meet_at_a_barrier(serve, device):
     assert {*crew[0].param, *crew[1].param} == {3 * 1.5 + 2 * 2 + 1.5}
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_pull_follows_its_round_block_by_block(serve, proxy):
     job, size = await serve(), 8 * BLOCK
     link = await proxy(job.address)
@@ -106,6 +107,7 @@ async def test_pushes_queued_ahead_go_into_later_rounds(serve, device):
 
 
 @pytest.mark.parametrize("fate", ["cut off", "frozen"])
+@pytest.mark.usefixtures("transport")
 async def test_a_worker_lost_mid_push_only_changes_some_divisors(serve, proxy, device, fate):
     job, size = await serve(device=device, evict_after=2 * MOMENT), 8 * BLOCK
     link, crew = await proxy(job.address), await job.crew(2, size, workers=3, **SYNC)
@@ -181,6 +183,7 @@ async def test_a_worker_that_made_no_table_leaves_no_mode(serve):
     assert (await job.join(ones(2), consistency=aps.Async())).rank == 0
 
 
+@pytest.mark.usefixtures("transport")
 async def test_rounds_are_exact_through_cut_connections(serve, proxy):
     job, rng = await serve(2), random.Random(0)
     links = [await proxy(a, lifetime=lambda: int(2 ** rng.uniform(16, 23))) for a in job.addresses]

@@ -16,6 +16,8 @@ import pytest
 
 import aps
 from aps.errors import EvictedError
+from aps.limits import LARGEST_BLOCK
+from aps.transport.ring import SLOTS
 from tests.support.children import answer, server_process, worker_process
 from tests.support.jobs import (
     BLOCK,
@@ -29,6 +31,7 @@ from tests.support.jobs import (
 )
 
 
+@pytest.mark.usefixtures("transport")
 async def test_the_sum_is_exact_through_connections_cut_at_random_bytes(serve, proxy, device):
     job, size, steps = await serve(2, device=device), 7 * BLOCK + 5, 25
     rng = random.Random(0)
@@ -51,6 +54,7 @@ async def test_the_sum_is_exact_through_connections_cut_at_random_bytes(serve, p
     assert min(link.cuts for link in links) > steps
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_reader_never_sees_a_torn_block(serve, proxy, device):
     job, size = await serve(device=device), 48 * BLOCK  # more than the sockets hold
     link, seen, states = await proxy(job.address), zeros(size), set()
@@ -71,6 +75,7 @@ async def test_a_reader_never_sees_a_torn_block(serve, proxy, device):
     assert max(states) > 1  # the writes really did fall inside the pulls
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_client_that_stops_reading_stalls_nobody(serve, proxy):
     job, size = await serve(), 100 * BLOCK
     link, param = await proxy(job.address), zeros(size)
@@ -83,10 +88,11 @@ async def test_a_client_that_stops_reading_stalls_nobody(serve, proxy):
     assert param.all()
     assert not pull.done()
     unsent = job.servers[0].board._peers[stuck._member.session.id].stream._outgoing
-    assert sum(map(len, unsent)) < 2 * 4 * BLOCK
+    assert sum(map(len, unsent)) < 2 * LARGEST_BLOCK
 
 
 @pytest.mark.parametrize("dies", [False, True])
+@pytest.mark.usefixtures("transport")
 async def test_the_others_wait_for_the_initialiser_or_replace_it(serve, proxy, dies):
     job, size = await serve(2), 16 * BLOCK
     links = [await proxy(address) for address in job.addresses]
@@ -108,6 +114,7 @@ async def test_the_others_wait_for_the_initialiser_or_replace_it(serve, proxy, d
     assert set(param) == set(seen) == {2 if dies else 1}
 
 
+@pytest.mark.usefixtures("transport")
 async def test_an_upload_that_stalls_is_moved_to_a_new_connection(serve, proxy):
     job, size = await serve(), 8 * BLOCK
     link, param = await proxy(job.address), {"a": zeros(size), "absent": ones(5)}
@@ -119,6 +126,7 @@ async def test_an_upload_that_stalls_is_moved_to_a_new_connection(serve, proxy):
     assert (set(param["a"]), set(param["absent"])) == ({-1}, {1})
 
 
+@pytest.mark.usefixtures("transport")
 async def test_nothing_follows_a_frame_that_the_system_failed_to_send(serve):
     job, param = await serve(), zeros(4 * BLOCK)
     ps = await job.join(param, ones(4 * BLOCK), optimizer=aps.Add())
@@ -136,6 +144,7 @@ async def test_nothing_follows_a_frame_that_the_system_failed_to_send(serve):
     assert (param == 1).all()
 
 
+@pytest.mark.usefixtures("transport")
 async def test_time_spent_computing_is_not_charged_to_a_reconnect(serve):
     job, param = await serve(), zeros(4)
     ps = await job.join(param, ones(4), optimizer=aps.Add(), timeout=MOMENT)
@@ -220,6 +229,7 @@ async def test_a_worker_that_never_yields_is_alive(serve):
     assert ps._member.session is session
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_frozen_worker_is_evicted_and_joins_again(serve, family):
     job, param = await serve(2, evict_after=MOMENT), zeros(4)
     ps = await job.join(param, ones(4), optimizer=aps.Add(), workers=2, name="patient")
@@ -237,6 +247,7 @@ async def test_a_frozen_worker_is_evicted_and_joins_again(serve, family):
     assert (await job.read(param) == 2).all()
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_write_cut_off_by_eviction_raises_and_is_never_resent(serve, proxy):
     job, size = await serve(evict_after=MOMENT), 8 * BLOCK
     link, param = await proxy(job.address), zeros(size)
@@ -244,6 +255,7 @@ async def test_a_write_cut_off_by_eviction_raises_and_is_never_resent(serve, pro
     link.stall("up", after=4 * 3.5 * BLOCK)
     push = ps.send_grad()
     await link.stalled.wait()
+    await eventually(lambda: job.servers[0].store.table(1).shard.versions[2])
     link.refusing = True
     link.cut()
     await eventually(lambda: not job.servers[0].store.sessions)
@@ -294,27 +306,32 @@ async def test_host_names_ipv6_and_spaces(serve):
         assert (await first.read(zeros(4), address=address) == 1).all()
 
 
-async def test_64_workers_wait_for_a_slow_server_whose_memory_stays_flat(family):
+@pytest.mark.parametrize("kind", ["tcp", "shm"])
+async def test_64_workers_wait_for_a_slow_server_whose_memory_stays_flat(family, kind):
     process, address = await server_process(family)
     size, server = 32 * BLOCK, psutil.Process(process.pid)
     param, grad = zeros(size), ones(size)
     async with contextlib.AsyncExitStack() as stack:
         options = {"address": address, "optimizer": aps.Add(), "check_finite": False}
+        options["transport"] = kind
         workers = [
             await stack.enter_async_context(aps.Client(param, grad, **options)) for _ in range(64)
         ]
         await workers[0].step()
-        before = peak = server.memory_info().rss
+        usage = [server.memory_info()]
         process.send_signal(signal.SIGSTOP)
         pushes = [worker.send_grad() for worker in workers]
         assert all([await worker.ping() for worker in workers])
         process.send_signal(signal.SIGCONT)
         for push in pushes:
             await push
-            peak = max(peak, server.memory_info().rss)
+            usage.append(server.memory_info())
         await workers[0].recv_param()
     assert (param == 65).all()
-    assert peak - before < 64 * 2 * 4 * BLOCK  # two blocks each, of the 32 that each one sent
+    rings = [each.shared * (kind == "shm") for each in usage]  # which are the clients' memory
+    own = [each.rss - ring for each, ring in zip(usage, rings, strict=True)]
+    assert max(own) - own[0] < 64 * 2 * 4 * BLOCK  # two blocks each, of the 32 that each one sent
+    assert max(rings) - rings[0] < 64 * (SLOTS + 1) * 4 * BLOCK
 
 
 async def test_10000_reconnects_leave_nothing_behind(family):

@@ -123,6 +123,7 @@ async def test_order_within_a_key_holds_whatever_the_priorities(serve):
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.usefixtures("transport")
 async def test_an_urgent_key_overtakes_a_large_one(serve, proxy, direction):
     job, large = await serve(), zeros(100 * BLOCK)
     link = await proxy(job.address)

@@ -30,6 +30,7 @@ async def test_a_snapshot_holds_only_whole_writes(serve, device, mode):
     await writing
 
 
+@pytest.mark.usefixtures("transport")
 async def test_writers_go_on_while_a_snapshot_is_read(serve, proxy, device):
     job, size = await serve(device=device), 60 * BLOCK
     link, [ps] = await proxy(job.address), await job.crew(1, size, optimizer=aps.Add())
@@ -44,6 +45,7 @@ async def test_writers_go_on_while_a_snapshot_is_read(serve, proxy, device):
     await eventually(lambda: job.servers[0].store.table(1).shard.marked is None)
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_reader_that_stalls_loses_its_snapshot_and_takes_another(serve, proxy, monkeypatch):
     monkeypatch.setattr("aps.control.cuts.READ_SECONDS", MOMENT)
     job, size = await serve(), 60 * BLOCK
@@ -59,6 +61,7 @@ async def test_a_reader_that_stalls_loses_its_snapshot_and_takes_another(serve, 
     assert (await snapshot, set(seen)) == (2, {2})
 
 
+@pytest.mark.usefixtures("transport")
 async def test_a_stalled_writer_delays_the_cut_but_not_the_other_writers(serve, proxy):
     job, size = await serve(), 8 * BLOCK
     link, [ps] = await proxy(job.address), await job.crew(1, size, optimizer=aps.Add())
@@ -75,6 +78,7 @@ async def test_a_stalled_writer_delays_the_cut_but_not_the_other_writers(serve, 
 
 
 @pytest.mark.parametrize("blocks_sent", [0, 2.5])
+@pytest.mark.usefixtures("transport")
 async def test_after_a_broken_send_param_it_waits_for_a_whole_one(serve, proxy, blocks_sent):
     job, size = await serve(2), 16 * BLOCK
     link, [ps] = await proxy(job.addresses[1]), await job.crew(1, size)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aps.arrays.buffer import Buffer
+from aps.arrays.shared import zeros
 from aps.shards import Shard
 
 
@@ -36,7 +37,7 @@ class Drift:
 
     def _allocate(self, table: str) -> None:
         layout = self._layout
-        self._kept = np.empty(layout.size, layout.element)
+        self._kept = zeros(layout.size, layout.element)
         spans = zip(layout.names, layout.shapes, itertools.pairwise(layout.offsets), strict=True)
         views = {name: self._kept[a:b].reshape(shape) for name, shape, (a, b) in spans}
         self._change = Buffer(views, "the local updates", table, layout)

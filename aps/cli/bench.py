@@ -24,6 +24,7 @@ class Optimizer(StrEnum):
 
 class Transport(StrEnum):
     tcp = "tcp"
+    shm = "shm"
 
 
 def bench(
@@ -53,7 +54,8 @@ def bench(
         if address is None:
             address = stack.enter_context(LocalCluster(servers, device=device)).address
         servers, table = uvloop.run(_count(address)), f"bench-{secrets.token_hex(4)}"
-        result = measure(Plan(address, table, size, workers, optimizer, seconds, check_finite))
+        plan = Plan(address, table, size, workers, optimizer, seconds, check_finite, transport)
+        result = measure(plan)
     setting = {"peer": "aps", "transport": transport, "size": size, "servers": servers}
     print(json.dumps(setting | {"workers": workers, "optimizer": optimizer} | result))
     if not result["verified"]:

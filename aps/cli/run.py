@@ -22,6 +22,7 @@ from aps.processes import SAVING_SECONDS, Family, first_failure, start_servers
 
 
 def run(
+    context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     servers: Annotated[int, typer.Option(min=1, max=limits.SERVERS)] = 1,
     workers: Annotated[int, typer.Option(min=1, max=limits.SESSIONS)] = 1,
@@ -58,23 +59,15 @@ def run(
     """
     if not shutil.which(command[0]):
         raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
-    if port + servers > 65536:
-        raise UsageError(f"{servers} servers don't fit from --port {port} upward; use a lower one")
     if report and not dashboard:
         raise UsageError("--report saves the dashboard's page, so drop --no-dashboard")
     if report and (report.expanduser().is_dir() or not report.expanduser().parent.is_dir()):
         raise UsageError(f"can't write {report}; give --report a file in a folder that exists")
-    valued = {
-        "host": host, "device": device, "evict-after": evict_after, "advertise": advertise,
-        "max-memory": max_memory, "tls-cert": tls_cert, "tls-key": tls_key,
-        "checkpoint-dir": checkpoint_dir, "checkpoint-every": checkpoint_every, "join": join,
-        "shards": shards or (join and max(servers // (1 + backups), 1)), "backups": backups,
-    }  # fmt: skip
-    shared = [f"--{name}={value}" for name, value in valued.items() if value is not None]
-    shared += [f"--plugin={name}" for name in plugin or ()]
-    shared += ["--insecure"] * insecure
-    shared += ["--exit-when-done"] * (exit_when_done and not max_restarts)  # or they might go early
-    each = [[*shared, f"--port={port and port + index}"] for index in range(servers)]
+    adjusted = {
+        "shards": shards or (join and max(servers // (1 + backups), 1)),
+        "exit_when_done": exit_when_done and not max_restarts,  # or they might go early
+    }
+    each = option.for_each(servers, context.params | adjusted)
     env = _access(insecure, tls_cert)
     if join and uvloop.run(live_servers(job := parse_etcd(join))):
         if not (insecure or Access.of(None).token):

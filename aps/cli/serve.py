@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import sys
+import threading
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,13 +17,23 @@ from aps.access import Access, presenting, trusting
 from aps.address import parse_etcd
 from aps.cli import server_options as option
 from aps.errors import ApsError, UsageError
-from aps.processes import READY, allow_many_connections, when_orphaned
+from aps.kernels.devices import expand
+from aps.processes import (
+    READY,
+    SAVING_SECONDS,
+    Family,
+    allow_many_connections,
+    first_failure,
+    start_servers,
+    when_orphaned,
+)
 
 if TYPE_CHECKING:
     from aps.server import Server
 
 
 def serve(
+    context: typer.Context,
     host: option.Host = "127.0.0.1",
     port: option.Port = 0,
     advertise: option.Advertise = None,
@@ -39,9 +50,20 @@ def serve(
     join: option.Join = None,
     shards: option.Shards = None,
     backups: option.Backups = 0,
+    processes: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=limits.SERVERS,
+            help="Run this many servers, on ports from --port upward.  [default: one per device]",
+        ),
+    ] = None,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Run one shard server. It prints `serving on HOST:PORT` once it is ready."""
+    """Run a shard server, or several. It prints `serving on HOST:PORT` once it is ready."""
+    if (processes := processes or len(expand(device))) > 1:
+        return _supervise(option.for_each(processes, context.params), bool(checkpoint_dir), backups)
+
     from aps.server import Server
 
     logging.basicConfig(format="%(asctime)s aps: %(message)s", datefmt="%H:%M:%S")
@@ -61,7 +83,7 @@ def serve(
             host,
             port,
             advertise=advertise,
-            device=device,
+            device=expand(device)[0],
             rules=rules,
             max_memory=max_memory,
             evict_after=limits.number("--evict-after", evict_after),
@@ -81,6 +103,22 @@ def serve(
             raise
         print(error)  # the parent raises it as its own, once for all its servers
         raise typer.Exit(1) from None
+
+
+def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
+    """Stand for several servers: they go when this is told to, or when the job has lost one."""
+    stopping = threading.Event()
+    with Family(SAVING_SECONDS) if saves else Family() as family:
+        print(READY + ",".join(start_servers(family, each)), flush=True)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: stopping.set())
+        servers, failure = family.children, None
+        while any(server.poll() is None for server in servers) and not stopping.wait(0.2):
+            if not backups and (failure := first_failure("server", servers)):
+                break
+    if failure := failure or first_failure("server", servers):
+        typer.echo(f"aps: {failure.text}", err=True)
+        raise typer.Exit(failure.status)
 
 
 async def _run(server: "Server", parent: int | None) -> None:

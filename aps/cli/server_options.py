@@ -1,14 +1,44 @@
 """The options of `aps serve`, which `aps run` takes too."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from aps import limits
+from aps.address import Address, advertised
+from aps.errors import UsageError
+from aps.kernels.devices import expand
 
 UNITS = "kmgt"
+ALIKE = (
+    "host", "max_memory", "evict_after", "tls_cert", "tls_key", "checkpoint_dir",
+    "checkpoint_every", "join", "shards", "backups",
+)  # fmt: skip
+
+
+def for_each(servers: int, given: Mapping[str, Any]) -> list[list[str]]:
+    """Each server's arguments. Their ports count upward, and they take the devices in turn."""
+    shared = [f"--{_dashed(name)}={given[name]}" for name in ALIKE if given[name] is not None]
+    shared += [f"--{_dashed(name)}" for name in ("insecure", "exit_when_done") if given[name]]
+    shared += [f"--plugin={name}" for name in given["plugin"] or ()]
+    port, devices, each = given["port"], expand(given["device"]), []
+    if port + servers > 65536:
+        raise UsageError(f"{servers} servers don't fit from --port {port} upward; use a lower one")
+    for index in range(servers):
+        own = [f"--port={port and port + index}", f"--device={devices[index % len(devices)]}"]
+        if public := given["advertise"]:
+            if (first := advertised(public, 1)) == advertised(public, 2):  # it names a port
+                public = Address(first.host, first.port + index)
+            own.append(f"--advertise={public}")
+        each.append(shared + own)
+    return each
+
+
+def _dashed(name: str) -> str:
+    return name.replace("_", "-")
 
 
 def parse_bytes(text: str) -> int:
@@ -28,7 +58,7 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")
 Advertise = Annotated[
     str | None, typer.Option(metavar="HOST[:PORT]", help="Where other servers can find this one.")
 ]
-Device = Annotated[str, typer.Option(metavar="cpu|cuda:N", help="Where shards live.")]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda:N|cuda:all", help="Where shards live.")]
 Plugins = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE|FILE", help="A module that defines rules. May be repeated."),

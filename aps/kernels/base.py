@@ -20,6 +20,8 @@ class Slot:
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self.bytes = memory.data
+        self.echo: memoryview | None = None  # a place where `update` may write the new values too
+        self.echoed = False  # it has
         self._memory = memory
         self._views: dict[np.dtype[Any], NDArray[Any]] = {}
 

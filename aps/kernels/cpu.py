@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from aps.kernels.base import Array, Backend, Kernel, Launch, Slot
 from aps.kernels.jit import compiled, inlined, vector
 from aps.kernels.source import Variant, formula_source
-from aps.limits import BLOCK_BYTES
+from aps.limits import LARGEST_BLOCK
 
 CACHE_LINE = 64
 
@@ -38,12 +38,22 @@ class CpuBackend(Backend):
     def update(
         self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
     ) -> None:
-        self.apply(values, start, slot.array(values.dtype), launches)
+        grad, echo = slot.array(values.dtype), slot.echo
+        # The kernel has each new value in a register, so a pull's copy then costs no second pass.
+        if echo and len(echo) == sum(run.stop - run.start for run in launches) * grad.itemsize:
+            self.apply(values, start, grad, launches, np.frombuffer(echo, values.dtype))
+            slot.echoed = True
+        else:
+            self.apply(values, start, grad, launches)
         self.give(slot)
 
-    def apply(self, values: Array, start: int, grad: Array, launches: Sequence[Launch]) -> None:
+    def apply(
+        self, values: Array, start: int, grad: Array, launches: Sequence[Launch], echo: Array = None
+    ) -> None:
+        echoing = echo is not None
         for kernel, first, last, state, scalars in launches:
-            kernel(values, grad, first, last, first - start, *state, *scalars)
+            out = echo if echoing else grad
+            kernel(values, grad, out, echoing, first, last, first - start, *state, *scalars)
 
     def copy(self, values: Array, start: int, stop: int) -> Array:
         return values[start:stop].copy()
@@ -57,7 +67,7 @@ class CpuBackend(Backend):
         self._spare.clear()
 
     def _new_slot(self) -> Slot:
-        return Slot(self.zeros(BLOCK_BYTES, np.dtype(np.uint8)))
+        return Slot(self.zeros(LARGEST_BLOCK, np.dtype(np.uint8)))
 
     def _compile(self, variant: Variant) -> Kernel:
         names: dict[str, Any] = variant.names() | {"__name__": __name__}
@@ -69,7 +79,7 @@ class CpuBackend(Backend):
             names[name].__qualname__ += f"_{digest}"
         names["_formula"] = inlined(names["_formula"])
         array = vector(variant.dtype)
-        types = [array] * 2 + [numba.int64] * 3 + [array] * len(variant.live)
+        types = [array] * 3 + [numba.boolean] + [numba.int64] * 3 + [array] * len(variant.live)
         types += [numba.float64] * (2 + len(variant.hyper))
         try:
             kernel: Kernel = compiled(names["_kernel"], *types)
@@ -88,10 +98,13 @@ def _loop_source(variant: Variant) -> str:
     # Slicing first leaves indices that can't be negative, which lets the loop vectorise.
     slices = "; ".join(f"{name} = {name}[_start:_stop]" for name in arrays)
     return (
-        f"def _kernel(_values, _grad, _start, _stop, _skip, {arguments}):\n"
-        f"    {slices}; _grad = _grad[_skip:]\n"
+        f"def _kernel(_values, _grad, _echo, _echoing, _start, _stop, _skip, {arguments}):\n"
+        f"    {slices}; _grad = _grad[_skip:]; _echo = _echo[_skip:]\n"
         f"    for _i in range(_stop - _start):\n"
-        f"        {', '.join(outputs)} = _formula({call})\n"
+        f"        _new = _formula({call})\n"
+        f"        {', '.join(outputs)} = _new\n"
+        f"        if _echoing:\n"
+        f"            _echo[_i] = _new{'[0]' * bool(variant.state)}\n"
     )
 
 

@@ -19,17 +19,25 @@ from aps.errors import UnavailableError
 from aps.kernels.base import Array, Backend, Kernel, Launch, Slot
 from aps.kernels.cuda_source import KERNEL_NAME, transpile
 from aps.kernels.source import Variant
-from aps.limits import BLOCK_BYTES
+from aps.limits import LARGEST_BLOCK
 
 RING = 32  # written blocks on the device at once; past this, writes are held back
 THREADS = 256
 
 
+def count_gpus(wanted: str) -> int:
+    try:
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except Exception as error:  # no driver, no device, or no runtime library
+        reason = str(error).splitlines()[0]
+        raise UnavailableError(f"no GPU for {wanted} ({reason}); use --device cpu") from None
+
+
 class _PinnedSlot(Slot):
     def __init__(self) -> None:
-        pinned = cupy.cuda.alloc_pinned_memory(BLOCK_BYTES)
-        super().__init__(np.frombuffer(pinned, np.uint8, BLOCK_BYTES))
-        self.twin = cupy.empty(BLOCK_BYTES, np.uint8)
+        pinned = cupy.cuda.alloc_pinned_memory(LARGEST_BLOCK)
+        super().__init__(np.frombuffer(pinned, np.uint8, LARGEST_BLOCK))
+        self.twin = cupy.empty(LARGEST_BLOCK, np.uint8)
         self.handed_over = cupy.cuda.Event(disable_timing=True)
         self.finished = cupy.cuda.Event(block=True, disable_timing=True)
 
@@ -38,12 +46,7 @@ class CudaBackend(Backend):
     def __init__(self, index: int, on_failure: Callable[[Exception], None]) -> None:
         super().__init__()
         self.name = f"cuda:{index}"
-        try:
-            count = cupy.cuda.runtime.getDeviceCount()
-        except Exception as error:  # no driver, no device, or no runtime library
-            reason = str(error).splitlines()[0]
-            raise UnavailableError(f"no GPU for {self.name} ({reason}); use --device cpu") from None
-        if index >= count:
+        if index >= (count := count_gpus(self.name)):
             raise UnavailableError(f"no GPU for {self.name}: the last is cuda:{count - 1}")
         self._on_failure = on_failure
         self._device = cupy.cuda.Device(index)

@@ -1,23 +1,40 @@
 """From a device's name to its back end."""
 
+import importlib
 import re
 from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from aps.errors import UnavailableError, UsageError
-from aps.kernels.base import Backend
-from aps.kernels.cpu import CpuBackend
+
+if TYPE_CHECKING:  # which loads numba
+    from aps.kernels.base import Backend
 
 
-def open_device(name: str, on_failure: Callable[[Exception], None]) -> Backend:
+def expand(name: str) -> list[str]:
+    """The devices that a name stands for."""
+    if name.strip().lower() == "cuda:all":
+        return [f"cuda:{index}" for index in range(_cuda(name).count_gpus(name))]
+    return [name]
+
+
+def open_device(name: str, on_failure: Callable[[Exception], None]) -> "Backend":
     if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", name.strip().lower())):
-        raise UsageError(f"there is no device {name!r}; use cpu, or cuda:N for a GPU")
+        raise UsageError(f"there is no device {name!r}; use cpu, cuda:N for a GPU, or cuda:all")
     if match[0] == "cpu":
+        from aps.kernels.cpu import CpuBackend
+
         return CpuBackend()
+    backend: Backend = _cuda(name).CudaBackend(int(match[1] or 0), on_failure)
+    return backend
+
+
+def _cuda(name: str) -> ModuleType:
     try:
-        from aps.kernels.cuda import CudaBackend
+        return importlib.import_module("aps.kernels.cuda")
     except ImportError as error:
         raise UnavailableError(
             f"{name} needs CuPy, which can't be imported ({str(error).strip().splitlines()[0]}); "
             "install aps with its cuda12 or cuda13 extra, or use --device cpu"
         ) from None
-    return CudaBackend(int(match[1] or 0), on_failure)

@@ -1,13 +1,14 @@
 """Frames: a fixed header, then raw bytes that are received straight into their destination."""
 
 import struct
-from typing import Final, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Protocol
 
 from aps import limits
 from aps.errors import ProtocolError
 from aps.protocol import messages
 
-VERSION = 1
+VERSION = 2
 # The blank line makes a web server answer at once, instead of waiting for more.
 PREAMBLE = b"aps %04d\r\n\r\n" % VERSION
 
@@ -15,6 +16,8 @@ PREAMBLE = b"aps %04d\r\n\r\n" % VERSION
 HEADER = struct.Struct("<BxHIQIIQ")
 Header = tuple[int, int, int, int, int, int, int]
 pack: Final = HEADER.pack
+unpack_from: Final = HEADER.unpack_from
+HEADER_BYTES: Final = HEADER.size
 
 # Plain integers, since an enum's lookups would show in a small step's time.
 MESSAGE: Final = 1  # sequence: a request's or an event's number, or 0
@@ -27,6 +30,13 @@ ACK: Final = 7  # (sequence, block): the cursor. credit: in blocks past it. valu
 DATA: Final = 8  # a pulled block. sequence: its pull's ticket. value: its version
 PING: Final = 9  # shows that a data connection works both ways
 EXCHANGE: Final = 10  # a block of the worker's values, for the centre to answer
+
+# From here on, frames are between two streams that share memory.
+CARRIER: Final = 16
+NUDGE: Final = 16  # the sender's ring is full, so it asks to be told when this has been read
+ROOM: Final = 17  # the answer
+RINGED: Final = 18  # payload: a block's header. block: the slot that has its bytes
+MAPPED: Final = 19  # payload: a block's header, and where in the client's arena its bytes are
 
 # A pull's credit is its urgency, and its value is `ticket << 32 | source`. The source is a cut's
 # number, or one of these.
@@ -69,78 +79,116 @@ class Parser:
     def __init__(self, receiver: Receiver, message_limit: int) -> None:
         self.receiver = receiver
         self.message_limit = message_limit
+        self.on_carrier: Callable[[Header, memoryview], None] = _unwanted
         self._stage = memoryview(bytearray(STAGE_BYTES))
         self._staged = 0
         self._greeted = False
         self._header: Header | None = None  # of the frame whose payload is arriving
         self._missing: list[memoryview] = []
-        self._message = bytearray()
+        self._body: memoryview | None = None  # that payload, unless it is a block
 
     def buffers(self) -> list[memoryview]:
-        return [*self._missing, self._stage[self._staged :]]
+        if self._header or self._staged:
+            return [*self._missing, self._stage[self._staged :]]
+        return [self._stage]
 
     def advance(self, count: int) -> None:
-        if self._header:
+        if header := self._header:
             count = consume(self._missing, count)
             if self._missing:
                 return
-            self._finish(self._header)
+            body, self._header, self._body = self._body, None, None
+            if body:
+                self._deliver(header, body)
+            else:
+                self.receiver.on_frame(header)
         if count:
             self._unstage(self._staged + count)
 
     def discard(self) -> None:
         """Stop writing to the arriving block's destination, and keep the framing."""
-        if self._header and self._header[0] != MESSAGE:
+        if self._header and not self._body:
             self._missing = nowhere(sum(map(len, self._missing)))
+
+    def copy_in(self, header: Header, payload: Sequence[memoryview]) -> None:
+        """Land a block that has come some other way."""
+        length = header[5]
+        if not MESSAGE < header[0] < CARRIER or not 0 < length == sum(map(len, payload)):
+            raise ProtocolError(f"shared memory holds no block of {length:,} bytes")
+        _require_at_most(length, limits.LARGEST_BLOCK)
+        missing = self.receiver.landing(header)
+        for view in payload:
+            _scatter(view, missing)
 
     def _unstage(self, end: int) -> None:
         stage, at = self._stage, 0
         if not self._greeted:
             self._greeted = _is_preamble(bytes(stage[: min(end, len(PREAMBLE))]))
             at = len(PREAMBLE) * self._greeted
-        while end - at >= HEADER.size:
-            header: Header = HEADER.unpack_from(stage, at)
-            at += HEADER.size
-            if header[5]:
-                self._missing = missing = self._landing(header)
-                while missing and at < end:
-                    count = min(len(missing[0]), end - at)
-                    missing[0][:count] = stage[at : at + count]
-                    at += count
-                    consume(missing, count)
-                if missing:
-                    self._header = header
-                    break
-            self._finish(header)
+        while (start := at + HEADER_BYTES) <= end:
+            header: Header = unpack_from(stage, at)
+            at = start + (length := header[5])
+            if at > end:
+                self._await(header, stage[start:end])
+                at = end
+            elif MESSAGE < header[0] < CARRIER:
+                if length:
+                    _scatter(stage[start:at], self.receiver.landing(header))
+                self.receiver.on_frame(header)
+            else:
+                _require_at_most(length, self.message_limit)
+                self._deliver(header, stage[start:at])
         self._staged = end - at
-        if self._staged:
+        if at < end:
             stage[: end - at] = stage[at:end]
 
-    def _landing(self, header: Header) -> list[memoryview]:
-        kind, length = header[0], header[5]
-        limit = self.message_limit if kind == MESSAGE else limits.BLOCK_BYTES
-        if length > limit:
-            raise ProtocolError(f"a frame claims {length:,} bytes, and the limit is {limit:,}")
-        if kind != MESSAGE:
-            return self.receiver.landing(header)
-        self._message = bytearray(length)
-        return [memoryview(self._message)]
-
-    def _finish(self, header: Header) -> None:
-        self._header = None
-        if header[0] == MESSAGE:
-            payload, self._message = self._message, bytearray()
-            self.receiver.on_message(header[3], messages.decode(payload))
+    def _await(self, header: Header, start: memoryview) -> None:
+        """Begin on a payload of which only the start is here."""
+        if MESSAGE < header[0] < CARRIER:
+            _require_at_most(header[5], limits.LARGEST_BLOCK)
+            self._missing = self.receiver.landing(header)
         else:
-            self.receiver.on_frame(header)
+            _require_at_most(header[5], self.message_limit)
+            self._body = memoryview(bytearray(header[5]))
+            self._missing = [self._body]
+        self._header = header
+        _scatter(start, self._missing)
+
+    def _deliver(self, header: Header, body: memoryview) -> None:
+        if header[0] == MESSAGE:
+            self.receiver.on_message(header[3], messages.decode(body))
+        else:
+            self.on_carrier(header, body)
 
 
-def consume(views: list[memoryview], count: int) -> int:
+def _unwanted(header: Header, body: memoryview) -> None:
+    raise ProtocolError(f"a frame of kind {header[0]} has no place here")
+
+
+def _require_at_most(length: int, limit: int) -> None:
+    if length > limit:
+        raise ProtocolError(f"a frame claims {length:,} bytes, and the limit is {limit:,}")
+
+
+def _scatter(source: memoryview, views: list[memoryview]) -> None:
+    """Copy `source` into the front of `views`, and drop what it has filled."""
+    if len(views[0]) == len(source):
+        views.pop(0)[:] = source
+        return
+    while source:
+        if len(view := views[0]) > len(source):
+            view[: len(source)], views[0] = source, view[len(source) :]
+            return
+        view[:], source = source[: len(view)], source[len(view) :]
+        del views[0]
+
+
+def consume(views: list[Any], count: int) -> int:
     """Drop `count` bytes from the front of `views`. Return how many more that asks for."""
     done = 0
     for view in views:
         if count < len(view):
-            views[done] = view[count:]
+            views[done] = memoryview(view)[count:]
             count = 0
             break
         count -= len(view)

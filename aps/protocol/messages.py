@@ -544,7 +544,7 @@ encode = msgspec.msgpack.Encoder().encode
 _decoder = msgspec.msgpack.Decoder(functools.reduce(operator.or_, Message.__subclasses__()))
 
 
-def decode(payload: bytes | bytearray) -> Message:
+def decode(payload: bytes | memoryview) -> Message:
     try:
         body: Message = _decoder.decode(payload)
     except (ValueError, RecursionError, errors.ApsError) as error:

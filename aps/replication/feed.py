@@ -21,7 +21,7 @@ from aps.store.image import image_of
 from aps.store.store import Store
 from aps.store.table import Table
 from aps.transport.gate import Gate
-from aps.transport.tcp import Handler, Stream
+from aps.transport.stream import Handler, Stream
 
 log = logging.getLogger("aps")
 

@@ -14,7 +14,7 @@ from aps.protocol.reports import Saving
 from aps.replication import ops
 from aps.store import image
 from aps.store.store import Needs, Store
-from aps.transport.tcp import Handler, Stream
+from aps.transport.stream import Handler, Stream
 
 log = logging.getLogger("aps")
 

@@ -11,6 +11,7 @@ from aps.errors import MismatchError, NonFiniteError
 from aps.kernels.base import Array, Backend, Launch, Slot
 from aps.kernels.source import Variant
 from aps.layout import Layout
+from aps.limits import WINDOW
 from aps.rules import Rule
 from aps.shards import Shard
 from aps.store.mark import Mark
@@ -60,6 +61,7 @@ class DenseShard:
         self.name, self.layout, self.shard = name, layout, shard
         self.blocks = [(a - shard.offset, b - shard.offset) for a, b in layout.blocks(shard)]
         self.lengths = [(stop - start) * layout.itemsize for start, stop in self.blocks]
+        self.window = WINDOW // layout.block_scale(shard)  # blocks
         self.versions = [0] * len(self.blocks)
         self.rules: Sequence[Rule] = ()
         self.allowed: set[tuple[str, tuple[str, ...]]] = set()  # kinds, each with its live state

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from aps.consistency import Async, Bounded, Sync
 from aps.errors import ApsError, ProtocolError
 from aps.kernels.base import Backend, Slot
-from aps.limits import WEIGHTS, WINDOW
+from aps.limits import WEIGHTS
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
 from aps.rules import Rule
@@ -194,7 +194,7 @@ class Table:
     def _keeper(self, cursor: Cursor) -> Callable[[bytes], None]:
         """What keeps this block's reply, which a lost connection may yet ask for again."""
         replies, block = cursor.replies, cursor.block
-        replies.pop(block - WINDOW, None)  # the client sends this only once it has that
+        replies.pop(block - self.shard.window, None)  # the client sent this once it had that
 
         def keep(reply: bytes) -> None:
             replies[block] = reply

@@ -6,12 +6,14 @@ changes only in `optimizer.step()`.
 """
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from aps.arrays.buffer import Buffer
+from aps.arrays.shared import zeros
 from aps.coq import Operation
 from aps.errors import UsageError
 from aps.protocol import messages as m
@@ -81,9 +83,13 @@ class Overlapped(Remote):
                         self._tables.inventory.tensors[name].copy_(self._stages[name])
 
     def _stage(self, part: Part) -> None:
-        for name in part.layout.names:
-            like = self._tables.inventory.tensors[name]
-            self._stages[name] = torch.empty(
-                like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda
-            )
+        layout, tensors = part.layout, self._tables.inventory.tensors
+        size = layout.size * layout.itemsize
+        if any(tensors[name].is_cuda for name in layout.names):
+            memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        else:
+            memory = torch.from_numpy(zeros(size, "uint8"))
+        flat = memory.view(tensors[layout.names[0]].dtype)
+        for name, (start, stop) in zip(layout.names, pairwise(layout.offsets), strict=True):
+            self._stages[name] = flat[start:stop].view(tensors[name].shape)
         self._targets[part] = part.values(self._stages)

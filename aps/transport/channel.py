@@ -11,7 +11,7 @@ from aps.errors import ApsError, ProtocolError, StoppedError
 from aps.protocol import frames
 from aps.protocol.messages import Heartbeat, Hello, Message, Refusal, Stopped
 from aps.transport.lasting import Lasting
-from aps.transport.tcp import Stream
+from aps.transport.stream import Stream
 
 M = TypeVar("M", bound=Message)
 

@@ -6,7 +6,6 @@ import hmac
 import itertools
 import os
 import secrets
-import socket
 
 from msgspec.structs import replace
 
@@ -18,8 +17,8 @@ from aps.loops import patience
 from aps.protocol.frames import PING, Header
 from aps.protocol.job import restarted
 from aps.protocol.messages import Challenge, Hello, Message, Proof, Refusal, Welcome
-from aps.transport import tls
-from aps.transport.tcp import Handler, Stream
+from aps.transport.connect import connect
+from aps.transport.stream import Handler, Opener, Stream
 
 ATTEMPT_SECONDS = 10.0  # a connection made during a partition may never recover
 QUICK_ATTEMPTS = 50  # for about a second, since a backup takes over sooner than that
@@ -51,25 +50,6 @@ async def dial(
     )
 
 
-async def connect(address: Address) -> socket.socket:
-    loop, failure = asyncio.get_running_loop(), OSError()
-    for family, kind, _, _, where in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
-        sock = socket.socket(family, kind)
-        try:
-            sock.setblocking(False)
-            await loop.sock_connect(sock, where)
-            if sock.getsockname() == sock.getpeername():  # TCP allows it, if nothing listens
-                raise ConnectionRefusedError("connection refused")
-        except BaseException as error:
-            sock.close()
-            if not isinstance(error, OSError):
-                raise
-            failure = error
-        else:
-            return sock
-    raise failure
-
-
 def _explain(error: OSError) -> str:
     if error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
@@ -81,10 +61,7 @@ async def _attempt(
 ) -> tuple[Stream, Welcome]:
     address, epoch = place.now
     async with patience(ATTEMPT_SECONDS, lambda: place.now != (address, epoch)):
-        sock = await connect(address)
-        if access.tls:
-            sock = await tls.as_client(sock, access.tls, address)
-        greeting = _Greeting(sock, address, access.token, hello)
+        greeting = _Greeting(await connect(address, access), address, access.token, hello)
         try:
             welcome = await greeting.welcome()
             if hello.role != "feed" and (welcome.standby or welcome.epoch < epoch):
@@ -103,10 +80,8 @@ async def _attempt(
 class _Greeting(Handler):
     """Waits for the welcome. Notices that follow it closely are repeated with each heartbeat."""
 
-    def __init__(
-        self, sock: socket.socket, address: Address, token: str | None, hello: Hello
-    ) -> None:
-        self.stream = Stream(sock, self, limits.MESSAGE_BYTES)
+    def __init__(self, opener: Opener, address: Address, token: str | None, hello: Hello) -> None:
+        self.stream = opener(self, limits.MESSAGE_BYTES)
         self._address, self._token = address, token
         self._nonces = secrets.token_bytes(16)  # ours, and then the server's
         self._answered = asyncio.Event()

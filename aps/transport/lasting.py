@@ -11,7 +11,7 @@ from aps.errors import ApsError
 from aps.loops import ticks
 from aps.protocol.messages import Hello, Welcome
 from aps.transport.dial import dial
-from aps.transport.tcp import Handler, Stream
+from aps.transport.stream import Handler, Stream
 
 
 class Lasting(Handler, ABC):

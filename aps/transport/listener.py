@@ -1,14 +1,19 @@
 """Accepting connections."""
 
 import asyncio
+import contextlib
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aps import limits
 from aps.address import Address
+from aps.arrays.shared import SUPPORTED
 from aps.errors import UnavailableError
-from aps.transport import tls
+from aps.transport import shm, tls
+from aps.transport.stream import Opener
+from aps.transport.tcp import TcpStream
 
 
 def listen(host: str, port: int, options: str = "--host or --port") -> socket.socket:
@@ -24,58 +29,83 @@ def listen(host: str, port: int, options: str = "--host or --port") -> socket.so
 
 
 class Listener:
+    """Listens on `sock`, and beside it for clients that can share memory."""
+
     def __init__(
         self,
         sock: socket.socket,
         context: ssl.SSLContext | None,
-        accept: Callable[[socket.socket, str], None],
+        accept: Callable[[Opener, str], None],
     ) -> None:
-        self._sock, self._context, self._accept = sock, context, accept
-        self._sock.setblocking(False)
+        self._context, self._accept = context, accept
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._pause: asyncio.TimerHandle | None = None
-        self._listen()
+        self._pauses: dict[socket.socket, asyncio.TimerHandle] = {}
+        self._socks = [sock]
+        if SUPPORTED:
+            with contextlib.suppress(OSError):  # the name is taken, and TCP will have to do
+                name = shm.door(Address(*sock.getsockname()[:2]))
+                self._socks.append(socket.create_server(name, family=socket.AF_UNIX, backlog=4096))
+        for each in self._socks:
+            each.setblocking(False)
+            self._listen(each)
 
     async def close(self) -> None:
-        self._loop.remove_reader(self._sock.fileno())
-        if self._pause:
-            self._pause.cancel()
+        for sock in self._socks:
+            self._loop.remove_reader(sock.fileno())
+        for pause in self._pauses.values():
+            pause.cancel()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._sock.close()
+        for sock in self._socks:
+            sock.close()
 
-    def _listen(self) -> None:
+    def _listen(self, listening: socket.socket) -> None:
         # A cancelled `sock_accept` would drop a socket that it had just accepted, unclosed.
-        self._loop.add_reader(self._sock.fileno(), self._take)
+        self._loop.add_reader(listening.fileno(), self._take, listening)
 
-    def _take(self) -> None:
+    def _take(self, listening: socket.socket) -> None:
         try:
             while True:
-                sock, where = self._sock.accept()
+                sock, where = listening.accept()
                 sock.setblocking(False)
-                origin = str(Address(*where[:2]))
-                if self._context:
-                    self._secure_soon(sock, origin, self._context)
+                if sock.family == socket.AF_UNIX:
+                    self._open_soon(sock, "this host", self._share)
+                elif self._context:
+                    self._open_soon(sock, str(Address(*where[:2])), self._secure)
                 else:
-                    self._accept(sock, origin)
+                    self._accept(partial(TcpStream, sock), str(Address(*where[:2])))
         except BlockingIOError:
             return
         except OSError:  # out of descriptors, or reset before it was accepted
-            self._loop.remove_reader(self._sock.fileno())
-            self._pause = self._loop.call_later(0.05, self._listen)
+            self._loop.remove_reader(listening.fileno())
+            self._pauses[listening] = self._loop.call_later(0.05, self._listen, listening)
 
-    def _secure_soon(self, sock: socket.socket, origin: str, context: ssl.SSLContext) -> None:
-        async def secure() -> None:
+    async def _share(self, sock: socket.socket) -> Opener:
+        await tls.ready(sock, writing=False)
+        memory = shm.take(sock)
+        return partial(shm.SharedStream, socket.socket(fileno=sock.detach()), memory=memory)
+
+    async def _secure(self, sock: socket.socket) -> Opener:
+        assert self._context
+        return partial(TcpStream, await tls.as_server(sock, self._context))
+
+    def _open_soon(
+        self,
+        sock: socket.socket,
+        origin: str,
+        prepare: Callable[[socket.socket], Awaitable[Opener]],
+    ) -> None:
+        async def run() -> None:
             async with asyncio.timeout(limits.GREETING_SECONDS):
-                self._accept(await tls.as_server(sock, context), origin)
+                self._accept(await prepare(sock), origin)
 
         def finish(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            sock.close()  # does nothing once TLS has taken it over
+            sock.close()  # does nothing once a stream has taken it over
             if not task.cancelled() and not isinstance(task.exception(), OSError):
                 task.result()
 
-        self._tasks.add(task := asyncio.create_task(secure()))
+        self._tasks.add(task := asyncio.create_task(run()))
         task.add_done_callback(finish)

@@ -19,9 +19,9 @@ class Secure:
     def __init__(self, sock: ssl.SSLSocket) -> None:
         self.sock = sock
 
-    def sendmsg(self, views: Sequence[memoryview]) -> int:
+    def sendmsg(self, views: Sequence[bytes | memoryview]) -> int:
         """One record. After "would block", the next call must begin with the same bytes."""
-        data: memoryview | bytearray = views[0]
+        data: bytes | memoryview | bytearray = views[0]
         if len(data) < RECORD:  # headers and small frames share a record
             data = bytearray()
             for view in views:
@@ -30,6 +30,9 @@ class Secure:
             return self.sock.send(data)
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
             raise BlockingIOError from None
+
+    def recv_into(self, view: memoryview) -> int:
+        return self.recvmsg_into([view])[0]
 
     def recvmsg_into(self, views: Sequence[memoryview]) -> tuple[int]:
         total = 0
@@ -67,7 +70,7 @@ async def as_client(sock: socket.socket, context: ssl.SSLContext, server: Addres
 
 
 async def as_server(sock: socket.socket, context: ssl.SSLContext) -> ssl.SSLSocket:
-    await _ready(sock, writing=False)
+    await ready(sock, writing=False)
     if sock.recv(1, socket.MSG_PEEK) != HANDSHAKE:
         error = AuthError("it speaks only TLS; name its CA in APS_TLS_CA, or pass tls=")
         with contextlib.suppress(OSError):
@@ -85,13 +88,13 @@ async def _shake_hands(sock: ssl.SSLSocket) -> ssl.SSLSocket:
                 sock.do_handshake()
                 return sock
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as need:
-                await _ready(sock, writing=isinstance(need, ssl.SSLWantWriteError))
+                await ready(sock, writing=isinstance(need, ssl.SSLWantWriteError))
     except BaseException:
         sock.close()
         raise
 
 
-async def _ready(sock: socket.socket, *, writing: bool) -> None:
+async def ready(sock: socket.socket, *, writing: bool) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     (loop.add_writer if writing else loop.add_reader)(sock.fileno(), ready.set)
     try:

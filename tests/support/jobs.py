@@ -25,6 +25,13 @@ WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 PORTS = iter(range(12_000 + 1000 * (WORKER % 20), 32_000, 4))  # with room for a job's other servers
 
 
+class Road:
+    """How the test's blocks travel: "auto", or as the `transport` fixture says."""
+
+    transport = "auto"
+    zeros = np.zeros
+
+
 class Job:
     def __init__(self, servers, **options):
         self.servers = []
@@ -59,7 +66,8 @@ class Job:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     def client(self, param, grad=None, **options):
-        self._clients.append(aps.Client(param, grad, **{"address": self.address, **options}))
+        options = {"address": self.address, "transport": Road.transport, **options}
+        self._clients.append(aps.Client(param, grad, **options))
         return self._clients[-1]
 
     async def join(self, param, grad=None, **options):
@@ -78,7 +86,9 @@ class Job:
         return workers
 
     async def store(self, make=aps.KVStore, **options):
-        self._clients.append(store := make(**{"address": self.address, **options}))
+        self._clients.append(
+            store := make(**{"address": self.address, "transport": Road.transport, **options})
+        )
         await store.start()
         return store
 
@@ -129,11 +139,12 @@ async def eventually(condition, moments=30):
 
 
 def zeros(size, dtype=np.float32):
-    return np.zeros(size, dtype)
+    return Road.zeros(size, dtype)
 
 
 def ones(size, dtype=np.float32):
-    return np.ones(size, dtype)
+    (array := zeros(size, dtype)).fill(1)
+    return array
 
 
 def free_port():

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import socket
 
 from aps.address import parse_one
 from aps.protocol import frames, messages
+from aps.transport.shm import door
 from tests.support.jobs import MOMENT
 
 
@@ -46,8 +48,14 @@ class Wire:
 
 
 @contextlib.asynccontextmanager
-async def wire(address):
-    reader, writer = await asyncio.open_connection(*parse_one(address))
+async def wire(address, files=None):
+    """Over TCP, or to the door for shared memory with these `files`."""
+    if files is None:
+        reader, writer = await asyncio.open_connection(*parse_one(address))
+    else:
+        (sock := socket.socket(socket.AF_UNIX)).connect(door(address))
+        socket.send_fds(sock, [b"\0"], files)
+        reader, writer = await asyncio.open_unix_connection(sock=sock)
     try:
         yield Wire(reader, writer)
     finally:
