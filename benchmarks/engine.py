@@ -1,12 +1,15 @@
-"""The engine's figures in docs/performance.md. Linux only; `link` and `peers` need root."""
+"""The engine's figures in docs/performance.md. Linux only; `link` and `far` need root."""
 
-import json
+import asyncio
 import re
-import shlex
 import subprocess
+import sys
+import time
 from functools import partial
 from pathlib import Path
 
+import distance
+import psutil
 import typer
 from rig import PORT, Stand, isolate, side_by_side
 
@@ -16,6 +19,14 @@ from aps.processes import Family, start_servers
 
 SIZES = 256, 262_144, 25_000_000
 SECONDS = 2
+FIRST_STEP = """
+import time, numpy, aps
+with aps.LocalCluster() as cluster:
+    arrays, rule = numpy.ones((2, 1000), "f4"), aps.SGD(lr=0.01, momentum=0.9)
+    with aps.blocking.Client(*arrays, address=cluster.address, optimizer=rule) as ps:
+        ps.step()
+        print(time.time())
+"""
 
 app = typer.Typer(add_completion=False)
 
@@ -24,11 +35,6 @@ def run(address, size, workers=1, optimizer="sgd"):
     result = measure(Plan(address, "bench", size, workers, optimizer, SECONDS))
     assert result["verified"]
     return result
-
-
-def fresh(figure, size, servers=1, **options):
-    with aps.LocalCluster(servers) as cluster:
-        return run(cluster.address, size, **options)[figure]
 
 
 @app.command()
@@ -44,37 +50,58 @@ def link(size: int = 5_000_000):
 
 
 @app.command()
-def peers(commands: list[str], size: list[int] = SIZES, rounds: int = 5):
-    """aps beside other systems: commands that take the flags of `aps bench` and print its line."""
-    isolate()
+def far(size: int = 25_000_000, megabits: int = 200, round_trip: float = 0.05):
+    """The same on a long link. TCP's own buffers are raised to hold it, as its owner would."""
+    isolate(f"{megabits}mbit", round_trip)
+    for name in "tcp_rmem", "tcp_wmem":
+        least, usual, most = Path(path := f"/proc/sys/net/ipv4/{name}").read_text().split()
+        Path(path).write_text(f"{least} {usual} {max(int(most), int(megabits * round_trip * 5e5))}")
 
-    def theirs(command, size, count):
-        flags = [f"--size={size}", f"--servers={count}", f"--workers={count}"]
-        output = subprocess.run(
-            [*shlex.split(command), *flags, f"--seconds={SECONDS}"], capture_output=True, check=True
-        )
-        return json.loads(output.stdout.splitlines()[-1])["steps_per_s"]
+    def step():
+        with Family() as family:
+            start_servers(family, [[f"--host={distance.NEAR}", f"--port={PORT}", "--insecure"]])
+            return run(f"{distance.FAR}:{PORT}", size)["median_ms"]
 
-    for count in 1, 2:
-        for each in size:
-            contenders = {"aps": partial(fresh, "steps_per_s", each, count, workers=count)}
-            contenders |= {c[-27:]: partial(theirs, c, each, count) for c in commands}
-            side_by_side(f"{each:,} elements, {count} x {count}", contenders, "steps/s", rounds)
+    turns = {"one way": lambda: size * 32 / megabits / 1e3, "aps": step}
+    side_by_side(f"{size:,} elements", turns, "ms")
+
+
+@app.command()
+def launch():
+    """From starting a program that starts a server, until its first step has returned."""
+
+    def seconds():
+        began = time.time()
+        return float(subprocess.check_output([sys.executable, "-c", FIRST_STEP])) - began
+
+    seconds()  # fills the caches
+    side_by_side("launch", {"first step": seconds}, "s", rounds=9)
+
+
+@app.command()
+def idle(seconds: float = 20):
+    """The share of a core that a server takes while its worker makes no call."""
+    with aps.LocalCluster() as cluster, Stand(cluster.address) as stand:
+        stand.run(stand.client(262_144, transport="shm").step())
+        server = psutil.Process(cluster.pids[0])
+        server.cpu_percent()
+        stand.run(asyncio.sleep(seconds))
+        print(f"{server.cpu_percent():.2f}% of a core")
 
 
 @app.command()
 def calls():
-    """The cost of making the three calls in place of `step`, and of `check_finite`."""
+    """The cost of making the three calls in place of `step`."""
     for size in SIZES:
         with Stand() as stand:
-            ps, checking = stand.client(size), stand.client(size, check_finite=True)
+            ps = stand.client(size)
 
             def queued(ps=ps):
                 ps.send_grad()
                 ps.recv_param()
                 return ps.wait()
 
-            steps = {"step": ps.step, "three calls": queued, "check_finite": checking.step}
+            steps = {"step": ps.step, "three calls": queued}
             stand.compare(f"{size:,} elements", steps)
 
 

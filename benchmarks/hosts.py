@@ -1,10 +1,11 @@
-"""Several hosts on one machine: network namespaces, with a link of its own between each pair."""
+"""Several hosts on one machine: network namespaces, joined pair by pair or through a router."""
 
 import contextlib
 import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from aps.processes import Family
 
@@ -36,6 +37,11 @@ class Host(Family):
         script = "".join(f"{command}\n" for command in commands)
         subprocess.run(self._inside(tool, "-batch", "-"), input=script, text=True, check=True)
 
+    def shape(self, link, rate):
+        limit = f"htb rate {rate} burst 256k cburst 256k quantum 60000"
+        root = f"qdisc add dev {link} root handle 1: htb default 1"
+        self.configure("tc", [root, f"class add dev {link} classid 1:1 {limit}"])
+
     def start_etcd(self, folder):
         url = f"http://{self.ip}:2379"
         options = f"--listen-client-urls={url}", f"--advertise-client-urls={url}"
@@ -62,9 +68,26 @@ def network(count, rate=None):
                 commands += [f"link set {link} up", f"route add {ip} dev {link} src {host.ip}"]
             host.configure("ip", commands)
             for link in links if rate else ():
-                shape = f"htb rate {rate} burst 256k cburst 256k quantum 60000"
-                root = f"qdisc add dev {link} root handle 1: htb default 1"
-                host.configure("tc", [root, f"class add dev {link} classid 1:1 {shape}"])
+                host.shape(link, rate)
+        yield hosts
+
+
+@contextlib.contextmanager
+def switched(count, rate):
+    """Yield hosts that each have one link, of that rate each way, to a router in this program's."""
+    with contextlib.ExitStack() as stack:
+        router, *hosts = [stack.enter_context(Host(number + 1)) for number in range(count + 1)]
+        Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+        router.configure("ip", ["link set lo up", f"address replace {router.ip}/32 dev lo"])
+        for host in hosts:
+            port = f"to{host.pid}"
+            pair = f"{port} mtu 9000 type veth peer name up0 netns {host.pid} mtu 9000"
+            route = f"route replace {host.ip} dev {port} src {router.ip}"
+            router.configure("ip", [f"link add {pair}", f"link set {port} up", route])
+            own = f"address add {host.ip}/32 dev up0", "link set up0 up", "link set lo up"
+            host.configure("ip", [*own, f"route add default via {router.ip} dev up0 onlink"])
+            router.shape(port, rate)
+            host.shape("up0", rate)
         yield hosts
 
 

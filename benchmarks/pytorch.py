@@ -54,7 +54,7 @@ def step(check_finite: bool = True):
             model = resnet50().to(memory_format=memory_format)
             optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
             options = {"address": stand.address, "table": name, "check_finite": check_finite}
-            stand.enter_context(aps.torch.attach(model, optimizer, **options))
+            stand.enter_context(aps.torch.attach(model, optimizer, transport="tcp", **options))
             train(model, optimizer, torch.randn(2, 3, 64, 64))
             turns[name] = partial(ms, optimizer.step)
         side_by_side(f"{size:,} elements", turns, "ms", rounds=30)
@@ -103,7 +103,8 @@ def overlap():
         layers = itertools.chain(*((nn.Linear(1000, 1000), nn.Tanh()) for _ in range(5)))
         optimizer = torch.optim.SGD((model := nn.Sequential(*layers)).parameters(), lr=1e-3)
         if options:
-            stand.enter_context(aps.torch.attach(model, optimizer, address=address, **options))
+            options |= {"address": address, "transport": "tcp"}
+            stand.enter_context(aps.torch.attach(model, optimizer, **options))
         return model, optimizer
 
     def steady(call):

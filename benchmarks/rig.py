@@ -10,6 +10,7 @@ import sys
 import time
 from functools import partial
 
+import distance
 import numpy as np
 import uvloop
 
@@ -51,6 +52,9 @@ class Stand(contextlib.ExitStack):
 
     def client(self, size, **options):
         arrays = np.zeros(size, np.float32), np.resize(PERIOD, size)
+        if options.setdefault("transport", "tcp") == "shm":
+            arrays, pattern = (aps.zeros(size), aps.zeros(size)), arrays[1]
+            arrays[1][:] = pattern
         options = {"table": secrets.token_hex(4), "check_finite": False} | options
         return self.start(
             aps.Client(*arrays, address=self.address, optimizer=RULES["sgd"], **options)
@@ -71,22 +75,24 @@ async def mean_ms(step, seconds):
     return 1e3 * (time.perf_counter() - began) / count
 
 
-def isolate(rate=None):
+def isolate(rate=None, round_trip=0):
     """Start this program again in a network namespace that has only loopback. Needs root.
 
     With a `rate` such as "1gbit", traffic to PORT and traffic from it each get that much.
+    With a `round_trip` in seconds, it is `distance.FAR` that has that link.
     """
     if not os.environ.get("APS_BENCH_ISOLATED"):
         command = ["unshare", "--net", sys.executable, *sys.argv]
         os.execvpe("unshare", command, os.environ | {"APS_BENCH_ISOLATED": "1"})
-    commands = ["ip link set lo up"]
+    commands, dev = ["ip link set lo up"], distance.lay(round_trip) if round_trip else "lo"
     if rate:
-        commands += ["ip link set lo mtu 9000", "tc qdisc add dev lo root handle 1: htb"]
+        commands += [f"ip link set {dev} mtu 9000", f"tc qdisc add dev {dev} root handle 1: htb"]
         for lane, end in ("1:1", "dport"), ("1:2", "sport"):
             commands += [
-                f"tc class add dev lo classid {lane} htb rate {rate} burst 256k cburst 256k "
+                f"tc class add dev {dev} classid {lane} htb rate {rate} burst 256k cburst 256k "
                 "quantum 60000",
-                f"tc filter add dev lo protocol ip u32 match ip {end} {PORT} 0xffff flowid {lane}",
+                f"tc filter add dev {dev} protocol ip u32 match ip {end} {PORT} 0xffff "
+                f"flowid {lane}",
             ]
     for command in commands:
         subprocess.run(command.split(), check=True)

@@ -28,7 +28,7 @@ def serve_turns(pipe, address, size, options):
     async def work():
         arrays = np.zeros(size, np.float32), np.resize(PERIOD, size)
         options.update(address=address, optimizer=RULES["sgd"], check_finite=False)
-        async with aps.Client(*arrays, **options) as ps:
+        async with aps.Client(*arrays, transport="tcp", **options) as ps:
             while True:
                 pipe.send(None)
                 for _ in range(pipe.recv()):
@@ -120,7 +120,7 @@ def keys(peer: str = ""):
     with Stand() as stand:
         flat = stand.client(sum(sizes))
         options = {"address": stand.address, "optimizer": RULES["sgd"], "check_finite": False}
-        kv = stand.start(aps.KVStore(**options))
+        kv = stand.start(aps.KVStore(transport="tcp", **options))
         stand.run(kv.init(numbers, params))
 
         def each():
@@ -148,7 +148,7 @@ def urgent():
     isolate("1gbit")
     large, small = np.zeros(25_000_000, np.float32), np.zeros(256, np.float32)
     with Family() as family, Stand(*start_servers(family, [[f"--port={PORT}"]])) as stand:
-        kv = stand.start(aps.KVStore(address=stand.address, optimizer=aps.Add()))
+        kv = stand.start(aps.KVStore(address=stand.address, optimizer=aps.Add(), transport="tcp"))
         stand.run(kv.init(["large", "small"], [large, small]))
 
         async def behind(delay):

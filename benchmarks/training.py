@@ -89,7 +89,7 @@ def under_ddp(worker, rank, folder):
 
 
 def under_aps(worker, rank, folder):
-    with aps.torch.attach(worker.model, worker.optimizer, workers=WORKERS) as ps:
+    with aps.torch.attach(worker.model, worker.optimizer, workers=WORKERS, transport="tcp") as ps:
         ps.barrier()
         worker.begin()
         for order in ps.controller(aps.Plan(1, len(worker.batches), batches_per_order=2)):
