@@ -1,7 +1,7 @@
 """An asyncio parameter server. The names in the manual are public, and all else is private."""
 
-from aps import blocking, kvstore, schedules, shards
-from aps.algorithms import EASGD, Averaging, Downpour, Stepper
+from aps import blocking, compression, kvstore, schedules, shards
+from aps.algorithms import EASGD, Averaging, DiLoCo, Downpour
 from aps.arrays.shared import zeros
 from aps.client import Client
 from aps.cluster import LocalCluster
@@ -17,14 +17,27 @@ from aps.errors import (
     UsageError,
 )
 from aps.keys.store import KVStore
-from aps.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, Add, Assign, RMSprop
+from aps.optimizers import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Add,
+    Assign,
+    DelayedNesterov,
+    RMSprop,
+)
 from aps.plan import AdjustLR, Plan, Train, Validate
 from aps.rules import rule
+from aps.stepper import Stepper
 
 __all__ = [
     "EASGD", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Add", "AdjustLR", "ApsError",
-    "Assign", "Async", "AuthError", "Averaging", "Bounded", "CheckpointError", "Client", "Downpour",
-    "KVStore", "LimitError", "LocalCluster", "MismatchError", "NonFiniteError", "Plan", "RMSprop",
-    "Stepper", "Sync", "Train", "UnavailableError", "UsageError", "Validate", "blocking", "kvstore",
-    "rule", "schedules", "shards", "zeros",
+    "Assign", "Async", "AuthError", "Averaging", "Bounded", "CheckpointError", "Client",
+    "DelayedNesterov", "DiLoCo", "Downpour", "KVStore", "LimitError", "LocalCluster",
+    "MismatchError", "NonFiniteError", "Plan", "RMSprop", "Stepper", "Sync", "Train",
+    "UnavailableError", "UsageError", "Validate", "blocking", "compression", "kvstore", "rule",
+    "schedules", "shards", "zeros",
 ]  # fmt: skip

@@ -34,7 +34,7 @@ class Binding:
         self.grad: Buffer | None = None
         self.table: RemoteTable | None = None
         self._declaration = declaration
-        self._check_finite = options.flag("check_finite", check_finite)
+        self.check_finite = options.flag("check_finite", check_finite)
         self._snapshotting = asyncio.Lock()
 
     @classmethod
@@ -47,7 +47,7 @@ class Binding:
         check_finite: bool,
     ) -> Self:
         """For the table that the member's group is named after."""
-        name, patterns = member.options.group, options.patterns(optimizer)
+        name, patterns = member.options.group, options.patterns(optimizer, member.options.workers)
         values = Buffer(param, "param", name)
         binding = cls(member, m.Table(name, values.layout, patterns), values, check_finite)
         binding.grad = None if grad is None else Buffer(grad, "grad", name, values.layout)
@@ -64,9 +64,9 @@ class Binding:
         return self.table.staleness if self.table else 0
 
     @property
-    def rule_kinds(self) -> set[str]:
+    def rules(self) -> m.Patterns:
         """Those that this client was given."""
-        return {spec.kind for spec in (self._declaration.rules or {}).values()}
+        return self._declaration.rules or {}
 
     def reset(self, param: Any, grad: Any) -> None:
         table, layout = self.param.table, self.param.layout
@@ -115,7 +115,7 @@ class Binding:
     async def push_and_pull(self, source: Buffer, target: Buffer) -> None:
         table = self.live()
         operation = table.begin(2)
-        table.push(operation, GRAD, source, check_finite=self._check_finite)
+        table.push(operation, GRAD, source, check_finite=self.check_finite)
         table.pull(operation, target)
         await self._finish(operation)
 
@@ -130,11 +130,11 @@ class Binding:
         await snapshots.change_after(table, -1)  # an open round is queued work too
         await table.change(change)
 
-    async def require_rule(self, rule: rules.Rule) -> None:
-        """Give the table this rule, unless it has one. Raise if that is of another kind."""
+    async def require_rules(self, rules: m.Patterns | None) -> None:
+        """Give the table these rules, unless it has some. Raise if those are of other kinds."""
         table = self.live()
         await table.opened()
-        await attach(table.session, replace(self._declaration, rules=options.patterns(rule)))
+        await attach(table.session, replace(self._declaration, rules=rules))
 
     async def open(self, session: Session, first: Work[None] | None = None) -> None:
         """Initialise the table or pull it. The initialiser does `first` while the others wait."""
@@ -156,7 +156,7 @@ class Binding:
             await table.initialise(self.param)
             table.mirror = self.param
         else:
-            table.pull(operation := table.begin(), self.param)
+            table.pull(operation := table.begin(), self.param, exact=True)
             await operation
 
     def _source(self, kind: int) -> Buffer:
@@ -171,7 +171,7 @@ class Binding:
 
     def _push(self, kind: int, source: Buffer) -> Operation:
         table = self.live()
-        table.push(operation := table.begin(), kind, source, check_finite=self._check_finite)
+        table.push(operation := table.begin(), kind, source, check_finite=self.check_finite)
         return operation
 
     def _pull(self, target: Buffer) -> Operation:
@@ -183,7 +183,7 @@ class Binding:
         table = self.live()
         await table.change(m.Equip(0, "exchange"))
         write = Write(EXCHANGE, param, table.paced, m.Terms(alphas=alphas))
-        table.exchange(operation := table.begin(2), write, check_finite=self._check_finite)
+        table.exchange(operation := table.begin(2), write, check_finite=self.check_finite)
         await self._finish(operation)
 
     async def _average(self, param: Buffer, weight: float) -> None:
@@ -192,7 +192,7 @@ class Binding:
         table.session.paced = True
         terms = m.Terms(weight=weight, rank=table.session.rank or 0)
         write = Write(GRAD, param, owed=True, terms=terms)
-        table.write(operation := table.begin(2), write, check_finite=self._check_finite)
+        table.write(operation := table.begin(2), write, check_finite=self.check_finite)
         table.pull(operation, param)
         await self._finish(operation)
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from aps.binding import Binding
+from aps.compression import Compression
 from aps.consistency import Consistency
 from aps.controller import Controller
 from aps.coq import Operation
@@ -38,6 +39,8 @@ class Client(Participant):
         timeout: float = 30.0,
         check_finite: bool = True,
         transport: str = "auto",
+        compression: str | Compression | None = None,
+        pull_dtype: str | None = None,
         token: str | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
@@ -50,6 +53,8 @@ class Client(Participant):
             workers=workers,
             timeout=timeout,
             transport=transport,
+            compression=compression,
+            pull_dtype=pull_dtype,
             token=token,
             tls=tls,
         )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from aps.census import Census
 from aps.checkpoint.manifest import Manifest
-from aps.checkpoint.restorer import begin, consult, restoration
+from aps.checkpoint.restorer import begin, caught_up, consult, restoration
 from aps.checkpoint.saver import Saver
 from aps.control import image
 from aps.control.catalog import Entry
@@ -24,6 +24,8 @@ from aps.replica import EventLog, Follower
 from aps.replication.feed import Feed
 from aps.replication.ops import Decided, Skip, Standing
 from aps.settings import Settings
+from aps.store.dense import DenseShard
+from aps.store.rows import RowShard
 from aps.store.store import Needs, Store
 from aps.watches import watch
 
@@ -145,6 +147,8 @@ class Desk:
                 self._later(session, number, self._compile(self._store.check(body.table)))
             case m.Configure(trial=True) | m.Default(trial=True) | m.Equip(trial=True):
                 self._later(session, number, self._compile(self._store.check(body)))
+            case m.Fill():
+                self._later(session, number, self._fill(self._store.table(body.table).shard))
             case m.Places():
                 if self._feed.stream:
                     self._feed.send(Skip(session, body.rounds))
@@ -176,6 +180,13 @@ class Desk:
 
     async def _compile(self, needs: Needs) -> m.Done:
         await asyncio.wrap_future(self._compiler.submit(needs.compile, self._store.backend))
+        return m.Done()
+
+    async def _fill(self, shard: DenseShard) -> m.Done:
+        if isinstance(shard, RowShard):
+            for block in range(len(shard.blocks)):
+                shard.make_block(block)
+                await caught_up(self._store.backend)
         return m.Done()
 
     async def _bind(self, bind: m.Bind) -> m.Founding:

@@ -56,6 +56,7 @@ class Gauges:
             _version(table),
             sorted({kind for kind, _ in shard.allowed}),
             table.sample.squares if table.sample else {},
+            shard.layout.shapes[0][0] if shard.layout.by_row else 0,
         )
 
     def _most_written(self) -> list[Table]:

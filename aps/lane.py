@@ -5,22 +5,34 @@ The caller's buffer is the only copy of a write, and stays ours until the server
 passed its end. So after a hold or a reconnect, the lane just goes back to the cursor.
 """
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
+from aps import packing
 from aps.arrays.buffer import Buffer
 from aps.coq import CoQueue, Job, Operation, Signal, turn
-from aps.errors import ProtocolError
+from aps.errors import NonFiniteError, ProtocolError
+from aps.feedback import Feedback
 from aps.layout import Layout
 from aps.limits import WINDOW
 from aps.link import Link
 from aps.protocol import frames
-from aps.protocol.frames import EXCHANGE, LIVE, SKIP, pack
+from aps.protocol.frames import EXCHANGE, GRAD, LIVE, MANNER, SKIP, pack
 from aps.protocol.messages import Refused, Terms
 from aps.shards import Shard
 from aps.transport.stream import Stream
 from aps.window import Window
+
+
+class Fragment(NamedTuple):
+    """One in every `stride` of a table's blocks, which all its shards number as one list."""
+
+    first: int
+    stride: int
 
 
 @dataclass(slots=True)
@@ -31,24 +43,34 @@ class Write:
     terms: Terms | None = None  # each lane fills in the table, the sequence and what is absent
     refused: bool = False
     seen: int | None = None  # the version that it was worked out from, if not the last pulled
+    fragment: Fragment | None = None  # the other blocks are skipped
+
+    @property
+    def is_gradient(self) -> bool:
+        """Or else it is weights, which are never compressed."""
+        return self.kind == GRAD and (not self.terms or self.terms.weight is None)
 
 
 @dataclass(slots=True)
 class Read:
     target: Buffer | None  # None once it is cancelled
     source: int = LIVE
+    halved: bool = False  # it travels as bfloat16
+    fragment: Fragment | None = None
 
 
 class Lane:
     def __init__(self, link: Link, queue: CoQueue, layout: Layout, shard: Shard) -> None:
         self.link = link
         self.table = 0  # its number, which the lead gives
+        self.before = 0  # blocks, in the shards ahead of this one
+        self.feedback: Feedback | None = None  # if gradients are compressed
         self.version = 0  # the least of the blocks', at the last pull
         self.staleness = 0
         self.tail: tuple[Job, ...] = ()  # what the next write must wait for
         self._before_read: tuple[Job, ...] = ()  # and the next read
         self._queue = queue
-        blocks = layout.blocks(shard)
+        self.blocks = blocks = [] if layout.by_row else layout.blocks(shard)
         self._pieces = [layout.pieces(start, stop) for start, stop in blocks]
         self._lengths = [(stop - start) * layout.itemsize for start, stop in blocks]
 
@@ -56,15 +78,15 @@ class Lane:
         self._next = 0  # its next block to send
         self._cursor = (1, 0)  # the server's
         self._credit = 0
-        self._window = Window(WINDOW // layout.block_scale(shard))
+        self._window = Window(WINDOW // (1 if layout.by_row else layout.block_scale(shard)))
         self._refused: Refused | None = None
         self._acknowledged = Signal(queue)
         self._unseen = 0  # version - sequence at the last pull: updates that weren't ours
 
         self._reading: Read | None = None
         self._ticket = 0  # tells its blocks from those of a read that was cancelled
-        self._pulled = 0  # blocks
-        self._oldest = 0  # their least version
+        self._pulled = 0  # its next block
+        self._oldest = 0  # the least version so far
         self._stage: list[memoryview] | None = None  # of the block that is arriving, if wanted
         self._arrived = Signal(queue)
 
@@ -89,6 +111,11 @@ class Lane:
             self._reading = self._stage = None
             self._arrived.fire()
 
+    def numbers(self, fragment: Fragment | None) -> range:
+        """Of this shard's blocks that are in the fragment."""
+        first, stride = fragment or (0, 1)
+        return range((first - self.before) % stride, len(self.blocks), stride)
+
     def saw(self, version: int) -> None:
         """Note that the caller has this version, which follows all our writes so far."""
         self.version, self._unseen = version, version - self._sequence
@@ -97,7 +124,7 @@ class Lane:
         if write.refused and not write.owed:
             return
         self._sequence = sequence = self._sequence + 1
-        self._next, link, blocks, window = 0, self.link, len(self._lengths), self._window
+        self._next, link, blocks, window = 0, self.link, self._blocks(write), self._window
         # The server keeps only a window of replies, so an exchange waits for them to arrive.
         answered = write.kind == EXCHANGE and not write.refused
         if answered:
@@ -120,30 +147,60 @@ class Lane:
                     window.on_send(block, self._cursor[1])
                 await (turn() if self._next < blocks else self._acknowledged)
         if self._refused and self._refused.sequence == sequence:
-            raise self._refused.refusal.error(link.address)
+            error = self._refused.refusal.error(link.address)
+            if self.feedback and not isinstance(error, NonFiniteError):
+                self.feedback.forget()  # or part of a refused gradient would follow later
+            raise error
+
+    def _blocks(self, write: Write) -> int:
+        return len(self._lengths)
+
+    def _announce(self, stream: Stream, write: Write, block: int, absent: frozenset[int]) -> int:
+        """Do what goes before each block. Returns the version for its header."""
+        if not self._next and (absent or write.terms):
+            where = {"table": self.table, "sequence": self._sequence, "absent": absent}
+            stream.write(frames.message(replace(write.terms or Terms(), **where)))
+        self._next = block + 1
+        if write.seen is not None:
+            return write.seen
+        # What this write would meet if nobody else had written since our pull
+        return max(self._unseen + self._sequence - 1, 0)
 
     def _send(self, stream: Stream, write: Write, block: int) -> None:
         table, sequence, pieces = self.table, self._sequence, self._pieces[block]
         absent = frozenset[int]() if write.refused else write.source.absent
-        if not self._next and (absent or write.terms):
-            terms = replace(write.terms or Terms(), table=table, sequence=sequence, absent=absent)
-            stream.write(frames.message(terms))
-        self._next, seen = block + 1, self._seen() if write.seen is None else write.seen
-        if write.refused or (absent and all(piece.tensor in absent for piece in pieces)):
+        seen, feedback = self._announce(stream, write, block, absent), self.feedback
+        if (
+            write.refused
+            or (absent and all(piece.tensor in absent for piece in pieces))
+            or (write.fragment and block not in self.numbers(write.fragment))
+        ):
             stream.write(pack(SKIP, 0, table, sequence, block, 0, seen))
+            return
+        if (
+            feedback
+            and write.is_gradient
+            and (packed := feedback.pack(block, write.source, pieces))
+        ):
+            header = pack(GRAD, feedback.form, table, sequence, block, len(packed), seen)
+            stream.push(header, [memoryview(packed)], len(packed), False)
             return
         length = self._lengths[block]
         header = pack(write.kind, 0, table, sequence, block, length, seen)
         stream.push(header, write.source.read(pieces), length, not (absent or write.source.staged))
 
-    def _seen(self) -> int:
-        """The version that this write would meet if nobody else had written since our pull."""
-        return max(self._unseen + self._sequence - 1, 0)
+    def _begin_read(self, read: Read, first: int) -> None:
+        self._reading, self._pulled, self._ticket = read, first, (self._ticket + 1) % 2**32
+        self._oldest = 2**64
 
     async def _read(self, read: Read, priority: int) -> None:
-        if not read.target:
+        first, manner = 0, b""
+        if read.fragment or read.halved:
+            numbers = self.numbers(read.fragment)
+            first, manner = numbers.start, MANNER.pack(numbers.step, read.halved)
+        if not read.target or first >= len(self._lengths):
             return
-        self._reading, self._pulled, self._ticket = read, 0, (self._ticket + 1) % 2**32
+        self._begin_read(read, first)
         asked, link = None, self.link
         while self._pulled < len(self._lengths):
             if not read.target:
@@ -154,7 +211,7 @@ class Lane:
             if link.stream is not asked:
                 asked = link.stream
                 where = self.table, self._sequence, self._pulled
-                asked.write(frames.pull(*where, priority, self._ticket, read.source))
+                asked.write(frames.pull(*where, priority, self._ticket, read.source, manner))
             await self._arrived
         self._reading = None
         self.saw(self._oldest)
@@ -163,6 +220,8 @@ class Lane:
         if (sequence, block) != self._cursor:
             self.link.trouble = 0.0
         self._cursor, self._credit = (sequence, block), credit
+        if self.feedback:
+            self.feedback.acknowledge(math.inf if sequence > self._sequence else block)
         if not credit:  # held: what was sent past the cursor has been dropped
             self._next = 0
         if credit and block:
@@ -182,24 +241,38 @@ class Lane:
         self._arrived.fire()
 
     def landing(self, ticket: int, block: int, length: int) -> list[memoryview]:
-        if ticket != self._ticket or not self._reading or not (target := self._reading.target):
+        if ticket != self._ticket or not self._reading or not self._reading.target:
             self._stage = None
             return frames.nowhere(length)
-        if block != self._pulled or self._lengths[block : block + 1] != [length]:
+        if block != self._pulled:
             raise ProtocolError(f"block {block} of {length} bytes was not asked for")
-        self._stage = target.landing(self._pieces[block])
+        self._stage = self._stage_for(self._reading, block, length)
         return self._stage.copy()
 
     def on_data(self, version: int) -> None:
-        if self._stage is None or not (read := self._reading) or not read.target:
+        if (stage := self._stage) is None or not (read := self._reading) or not read.target:
             return
-        if read.target.staged:
-            read.target.landed(self._pieces[self._pulled], self._stage)
-        if not self._pulled or version < self._oldest:
-            self._oldest = version
-        self._pulled += 1
-        self._stage, self.link.trouble = None, 0.0
+        self._oldest, self._stage, self.link.trouble = min(version, self._oldest), None, 0.0
+        self._landed(read, stage)
+
+    def _stage_for(self, read: Read, block: int, length: int) -> list[memoryview]:
+        assert read.target
+        whole = length * read.target.layout.itemsize // 2 if read.halved else length
+        if self._lengths[block : block + 1] != [whole]:
+            raise ProtocolError(f"block {block} of {length} bytes was not asked for")
+        if read.halved:
+            return [np.empty(length, np.uint8).data]
+        return read.target.landing(self._pieces[block])
+
+    def _landed(self, read: Read, stage: list[memoryview]) -> None:
+        assert read.target
+        if read.halved:
+            values = packing.from_bfloat16(np.frombuffer(stage[0], np.uint16))
+            read.target.fill(self._pieces[self._pulled], values)
+        elif read.target.staged:
+            read.target.landed(self._pieces[self._pulled], stage)
+        self._pulled += read.fragment.stride if read.fragment else 1
         if read.source == frames.REPLIES:
             self._acknowledged.fire()
-        if self._pulled == len(self._lengths):
+        if self._pulled >= len(self._lengths):
             self._arrived.fire()

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from aps.errors import MismatchError, UsageError
 from aps.shards import Shard, split
 
 FEWEST_BLOCKS = 20
+ID_BYTES = 8
+ANCHOR = "_aps_rows"  # the parameter that stands for an embedding in a model, and holds no weights
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -38,17 +41,30 @@ class Piece(NamedTuple):
     stop: int
 
 
+def gaps(pieces: Sequence[Piece], absent: Collection[int]) -> list[slice]:
+    """Where the absent tensors lie within a block."""
+    found, at = [], 0
+    for tensor, start, stop in pieces if absent else ():
+        if tensor in absent:
+            found.append(slice(at, at + stop - start))
+        at += stop - start
+    return found
+
+
 class Layout(msgspec.Struct, frozen=True, dict=True):
     """Named tensors of one dtype, end to end, each in row-major order.
 
     Tensors that are only stored can share a table whatever their dtypes, as uint8. Each then has
     its real dtype in `viewed`, and a last dimension that holds one element's bytes.
+
+    A table that is `by_row` has one tensor, whose rows the servers take in turn.
     """
 
     dtype: str
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     viewed: tuple[str, ...] = ()
+    by_row: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in HALVES:
@@ -65,6 +81,10 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         limits.at_most(self.size, limits.ELEMENTS, "elements", "use several tables")
         if not self.size:
             raise UsageError("a table needs at least one element, and these arrays are empty")
+        if self.by_row:
+            if len(self.names) > 1 or not self.shapes[0] or self.dtype not in FLOATS:
+                raise UsageError(f"a table of rows is one tensor of {', '.join(FLOATS)}")
+            limits.at_most(self.width, limits.ROW_ELEMENTS, "elements in a row", "use several keys")
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -89,8 +109,26 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         """What servers keep and compute in. Half precision would round small updates away."""
         return numpy_dtype("float32" if self.dtype in HALVES else self.dtype)
 
+    @cached_property
+    def width(self) -> int:
+        """Elements in a row, or 1 unless it is by row."""
+        return math.prod(self.shapes[0][1:]) if self.by_row else 1
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """On the wire, with its number."""
+        return ID_BYTES + self.width * self.itemsize
+
+    @cached_property
+    def rows_per_block(self) -> int:
+        """The most that one frame may carry or ask for."""
+        return limits.BLOCK_BYTES // (ID_BYTES + self.width * self.master.itemsize)
+
     def shards(self, servers: int, home: int | None = None) -> list[Shard]:
         """Each server's part: an even one, or with a `home`, all on that server."""
+        if self.by_row:
+            sizes = [len(range(s, self.shapes[0][0], servers)) * self.width for s in range(servers)]
+            return list(map(Shard, itertools.accumulate(sizes, initial=0), sizes))
         if home is None:
             return split(self.size, servers)
         return [Shard(0, self.size if server == home else 0) for server in range(servers)]
@@ -107,7 +145,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
     def blocks(self, shard: Shard) -> list[tuple[int, int]]:
         """The start and stop of each of a shard's blocks, counted from the table's start."""
         step = self.block_scale(shard) * limits.BLOCK_BYTES // self.master.itemsize
-        end = shard.offset + shard.size
+        step, end = step - step % self.width, shard.offset + shard.size
         return [(start, min(start + step, end)) for start in range(shard.offset, end, step)]
 
     def tensor_at(self, element: int) -> int:
@@ -132,6 +170,9 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
             raise MismatchError(f"{difference}; the names, shapes and dtype must be the same")
 
     def _difference(self, other: "Layout", ours: str, theirs: str, subset: bool) -> str | None:
+        if other.by_row != self.by_row:
+            rows, whole = (ours, theirs) if self.by_row else (theirs, ours)
+            return f"{rows} is from init_rows() but {whole} is not"
         if other.dtype != self.dtype:
             return f"{ours} is {self.dtype} but {theirs} is {other.dtype}"
         found = dict(zip(other.names, other.shapes, strict=True))

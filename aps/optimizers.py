@@ -1,6 +1,6 @@
 """The built-in rules. The optimizers have the arguments, defaults and results of torch.optim."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -229,9 +229,49 @@ class RMSprop(_Optimizer):
         spread = np.sqrt(max(v - mean * mean, 0) if centered else v) + eps
         m = momentum * m + g / spread
         return p - lr * m, v, m, mean
+
+
+@dataclass(frozen=True)
+class DelayedNesterov(_Optimizer):
+    """Nesterov momentum for pushes that come one at a time (Liu et al. 2024, arXiv 2401.09135).
+
+    Each push steps by its own g / workers. The momentum moves once per `workers` pushes, by their
+    mean, and is applied then, but for a share `c` of it that goes with each push.
+    """
+
+    lr: float | Schedule = 0.7
+    momentum: float = 0.9
+    _: KW_ONLY
+    workers: float = 0  # or as many as the client expects
+    c: float = 0.0
+
+    state = ("m", "total")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers % 1:
+            raise UsageError(f"{self.kind}'s workers must be a whole number, not {self.workers:g}")
+        if self.c * max(self.workers, 1) > 1:
+            raise UsageError(f"{self.kind}'s c must be from 0 to 1 / workers, not {self.c:g}")
+
+    def for_workers(self, workers: int) -> Rule:
+        return replace(self, workers=self.workers or workers)
+
+    def scalars(self) -> dict[str, Any]:
+        return super().scalars() | {"workers": max(self.workers, 1.0)}
+
+    @staticmethod
+    def formula(
+        p: float, g: float, m: float, total: float, lr: float, momentum: float, workers: float,
+        c: float, step: float,
+    ) -> tuple[float, ...]:
+        due = np.floor(step / workers) * workers == step
+        m = momentum * m + (total + g) / workers if due else m
+        share = (1 - c * workers + c) * momentum if due else c * momentum
+        return p - lr * (share * m + g / workers), m, 0 if due else total + g
 # fmt: on
 
 
 BUILT_IN: tuple[type[Rule], ...] = (
-    Add, Assign, SGD, Adam, AdamW, Adamax, Adagrad, Adadelta, RMSprop,
+    Add, Assign, SGD, Adam, AdamW, Adamax, Adagrad, Adadelta, RMSprop, DelayedNesterov,
 )  # fmt: skip

@@ -5,10 +5,12 @@ import socket
 import ssl
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from aps import limits
 from aps.access import Access
 from aps.address import Where, parse
+from aps.compression import Compression, chosen
 from aps.consistency import Consistency
 from aps.errors import UsageError
 from aps.protocol.messages import Patterns
@@ -29,6 +31,8 @@ class Options:
     where: Where
     access: Access
     transport: str
+    compression: Compression | None
+    halved: bool  # pulls travel as bfloat16
     group: str
     consistency: Consistency | None
     name: str
@@ -50,6 +54,8 @@ class Options:
         workers: int | None = None,
         timeout: float = 30.0,
         transport: str = "auto",
+        compression: str | Compression | None = None,
+        pull_dtype: Any = None,
         token: str | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> "Options":
@@ -70,6 +76,8 @@ class Options:
             where=(where := parse(address)),
             access=Access.of(where, token, tls),
             transport=transport,
+            compression=chosen(compression),
+            halved=_halved(pull_dtype),
             group=limits.name("table", table),
             consistency=_mode(consistency),
             name=limits.name("name", name),
@@ -87,7 +95,7 @@ def flag(what: str, value: object) -> bool:
     return bool(value)
 
 
-def patterns(optimizer: Optimizer | None) -> Patterns | None:
+def patterns(optimizer: Optimizer | None, workers: int) -> Patterns | None:
     if optimizer is None:
         return None
     rules = optimizer if isinstance(optimizer, Mapping) and optimizer else {"*": optimizer}
@@ -100,8 +108,15 @@ def patterns(optimizer: Optimizer | None) -> Patterns | None:
                 "optimizer must be one of aps's rules, such as aps.SGD(lr=0.1), or a dict from "
                 f"name patterns to those, not {type(rule).__module__}.{type(rule).__name__}"
             )
-        specs[limits.name("an optimizer's pattern", pattern)] = rule.spec()
+        specs[limits.name("an optimizer's pattern", pattern)] = rule.for_workers(workers).spec()
     return specs
+
+
+def _halved(dtype: Any) -> bool:
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    if dtype is not None and name not in ("bfloat16", "bf16"):
+        raise UsageError(f'pull_dtype must be "bfloat16", or None for the table\'s, not {dtype!r}')
+    return dtype is not None
 
 
 def _mode(consistency: Consistency | None) -> Consistency | None:

@@ -3,32 +3,17 @@
 import heapq
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from aps.gauges import Gauges
-from aps.protocol.frames import DATA, LIVE, REPLIES, pack
-from aps.store.cursor import Cursor
+from aps.protocol.frames import DATA, pack
+from aps.pulls import Pull
 from aps.store.table import Table
 from aps.transport.stream import Stream
 
 FETCHES = 4  # blocks that a device may be copying out for one connection
 HELD_BYTES = 8 * 2**20  # that may wait for a backup
 BYTES_PER_TURN = 4 * 2**20
-
-
-@dataclass(slots=True)
-class Pull:
-    """A cursor too. Block k leaves once the write that it follows has passed block k."""
-
-    table: Table
-    cursor: Cursor
-    follows: int
-    block: int
-    urgency: int
-    ticket: int
-    source: int
-    parked: bool = True
 
 
 class Outflow:
@@ -49,9 +34,10 @@ class Outflow:
         self._pumping = False
 
     def add(self, pull: Pull) -> None:
-        """It replaces any earlier pull of its table, which the client has then given up."""
+        if earlier := self._pulls.get(pull.table.id):
+            pull = pull.after(earlier)
         self._pulls[pull.table.id] = pull
-        if pull.cursor.passed(pull.follows, pull.block):
+        if pull.due():
             self.stir(pull.table)
         if len(self._ready) > 2 * len(self._pulls):
             self._ready = sorted(entry for entry in self._ready if self._wanted(entry[2]))
@@ -65,15 +51,15 @@ class Outflow:
     def room(self, table: Table, block: int) -> memoryview | None:
         """Where a write of this block may leave the new values, if they are what goes next."""
         pull = self._pulls.get(table.id)
-        if not pull or pull.block != block or pull.follows != pull.cursor.sequence:
-            return None
-        if self._ready or self._fetching or table.rounds or pull.source != LIVE:
+        if not pull or not pull.echoes(block) or self._ready or self._fetching:
             return None
         return self._stream.room(table.shard.lengths[block])
 
     def echo(self, table: Table) -> None:
         """Send the block that has been left there."""
-        block = self._advance(pull := self._pulls[table.id])
+        block = (pull := self._pulls[table.id]).advance()
+        if pull.finished:
+            del self._pulls[table.id]
         length, version = table.shard.lengths[block], table.shard.versions[block]
         self._stream.write_room(self._header(pull, block, version, length))
 
@@ -87,8 +73,10 @@ class Outflow:
                 self._later()
                 break
             if self._wanted(pull) and self._available(pull):
-                budget -= pull.table.shard.lengths[pull.block]
-                self._send(pull)
+                self._fetching += 1
+                budget -= pull.fetch(partial(self._deliver, pull))
+                if pull.finished:
+                    del self._pulls[pull.table.id]
             else:
                 heapq.heappop(self._ready)
                 pull.parked = True
@@ -98,35 +86,11 @@ class Outflow:
         return self._pulls.get(pull.table.id) is pull
 
     def _available(self, pull: Pull) -> bool:
-        table, cursor = pull.table, pull.cursor
-        if not cursor.passed(pull.follows, pull.block):
+        if not pull.due():
             return False  # the peer stirs it after each block that it writes
-        if pull.source == REPLIES:
-            available = pull.block in cursor.replies
-        else:
-            available = pull.source != LIVE or table.readable(cursor.session, pull.block)
-        if not available:
-            self._watch(table)
+        if not (available := pull.available()):
+            self._watch(pull.table)
         return available
-
-    def _advance(self, pull: Pull) -> int:
-        pull.block += 1
-        if pull.block == len(pull.table.shard.blocks):
-            del self._pulls[pull.table.id]
-        return pull.block - 1
-
-    def _send(self, pull: Pull) -> None:
-        table, block = pull.table, self._advance(pull)
-        self._fetching += 1
-        if pull.source == REPLIES:
-            version = table.shard.versions[block]
-            self._deliver(pull, block, version, memoryview(pull.cursor.replies[block]))
-            return
-        # A reader that has lost its cut gets live values, and learns of it from the lead.
-        marked = False
-        if (fence := table.fence) and fence.cut == pull.source:
-            marked, fence.progress = True, fence.progress + 1
-        table.shard.fetch(block, partial(self._deliver, pull), marked=marked)
 
     def _deliver(self, pull: Pull, block: int, version: int, payload: memoryview) -> None:
         self._fetching -= 1

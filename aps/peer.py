@@ -3,12 +3,25 @@
 import asyncio
 from collections.abc import Callable
 
+from aps import pulls
 from aps.errors import ProtocolError
 from aps.gauges import Gauges
 from aps.kernels.base import Slot
 from aps.limits import CREDIT
-from aps.outflow import Outflow, Pull
-from aps.protocol.frames import ACK, ASSIGN, EXCHANGE, GRAD, OPEN, PING, PULL, SKIP, Header, pack
+from aps.outflow import Outflow
+from aps.protocol.frames import (
+    ACK,
+    ASSIGN,
+    EXCHANGE,
+    GRAD,
+    OPEN,
+    PING,
+    PULL,
+    ROWS,
+    SKIP,
+    Header,
+    pack,
+)
 from aps.protocol.messages import Message, Terms
 from aps.replication.feed import Feed
 from aps.replication.ops import Agree
@@ -46,17 +59,18 @@ class Peer(Handler):
         self._due = False  # the loop has a turn scheduled
 
     def landing(self, header: Header) -> list[memoryview]:
-        self._check_write(header)
+        if header[0] not in (PULL, ROWS):
+            self._check_write(header)
         self._slot = self._backend.take()
-        return [self._slot.bytes[: header[5]]]
+        return self._slot.landing(header[5], header[1])
 
     def on_frame(self, header: Header) -> None:
-        kind, urgency, number, sequence, block, length, value = header
-        if kind == PULL:
-            table, cursor = self._open(number)
-            if block >= len(table.shard.blocks) or table.initialiser:
-                raise ProtocolError(f"table {table.shard.name!r} has no block {block} to pull")
-            self._outflow.add(Pull(table, cursor, sequence, block, urgency, *divmod(value, 2**32)))
+        kind, _, number, sequence, block, length, value = header
+        if kind in (PULL, ROWS):
+            slot, self._slot = self._slot, None
+            self._outflow.add(pulls.asked(*self._open(number), header, slot))
+            if slot:
+                self._backend.give(slot)
         elif kind == PING:
             self.ping()
         elif kind == OPEN:
@@ -108,7 +122,7 @@ class Peer(Handler):
         if in_turn and not (self._backend.busy or feed.busy) and table.admits(cursor, kind, block):
             if feed.stream:
                 feed.write(self._session, table, kind, block, slot, seen)
-            if slot and kind == GRAD and table.shard.lengths[block] >= SMALL:
+            if slot and kind == GRAD and slot.length >= SMALL:
                 self._write_through(table, cursor, slot, seen)
             else:
                 table.write(cursor, kind, slot, seen)
@@ -184,15 +198,13 @@ class Peer(Handler):
         self.stream.write(ack)
 
     def _check_write(self, header: Header) -> None:
-        kind, _, number, _, block, length, _ = header
+        kind, form, number, _, block, length, _ = header
         table, cursor = self._open(number)
-        name, lengths = table.shard.name, table.shard.lengths
         if kind not in (GRAD, ASSIGN, SKIP, EXCHANGE) or cursor.readonly:
             raise ProtocolError(f"this session can't send a frame of kind {kind}")
-        if block >= len(lengths) or length != (0 if kind == SKIP else lengths[block]):
-            raise ProtocolError(f"table {name!r} has no block {block} of {length} bytes")
+        table.require_block(kind, block, length, form)
         if kind != ASSIGN and table.initialiser:
-            raise ProtocolError(f"table {name!r} needs its first values")
+            raise ProtocolError(f"table {table.shard.name!r} needs its first values")
 
     def _open(self, table: int) -> tuple[Table, Cursor]:
         if table not in self._opened:

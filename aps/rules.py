@@ -57,6 +57,10 @@ class Rule:
     def spec(self) -> RuleSpec:
         return RuleSpec(self.kind, dict(vars(self)))
 
+    def for_workers(self, workers: int) -> "Rule":
+        """With whatever it leaves to the job's number of workers filled in."""
+        return self
+
     def scalars(self) -> dict[str, Any]:
         """The hyperparameters, under the names that the formula gives them."""
         return dict(vars(self))

@@ -9,7 +9,9 @@ from aps.arrays.buffer import Buffer
 from aps.consistency import Async
 from aps.coq import Job, Operation
 from aps.errors import ApsError, UnavailableError
-from aps.lane import Lane, Read, Write
+from aps.feedback import Feedback
+from aps.lane import Fragment, Lane, Read, Write
+from aps.layout import FLOATS
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, LIVE, REPLIES
 from aps.session import Session
@@ -35,6 +37,8 @@ async def attach(session: Session, table: m.Table) -> m.Attached:
 class RemoteTable:
     """Work may be queued at once. It starts to move after `open`."""
 
+    lane = Lane
+
     def __init__(self, session: Session, attached: m.Attached) -> None:
         self.session, self._queue = session, session.queue
         self.id, self.layout = 0, attached.layout
@@ -47,7 +51,13 @@ class RemoteTable:
         parts = zip(
             session.links, self.layout.shards(len(session.links), attached.home), strict=True
         )
-        self._lanes = [Lane(link, self._queue, self.layout, p) for link, p in parts if p.size]
+        self._lanes = [self.lane(link, self._queue, self.layout, p) for link, p in parts if p.size]
+        options, self.blocks = session.options, 0
+        self._halved = options.halved and self.layout.dtype in ("float32", "float64")
+        for lane in self._lanes:
+            lane.before, self.blocks = self.blocks, self.blocks + len(lane.blocks)
+            if options.compression and self.layout.dtype in FLOATS and not self.layout.by_row:
+                lane.feedback = Feedback(options.compression)
 
     @property
     def versions(self) -> list[int]:
@@ -57,6 +67,15 @@ class RemoteTable:
     @property
     def staleness(self) -> int:
         return max(lane.staleness for lane in self._lanes)
+
+    def spans(self, fragment: Fragment) -> list[tuple[int, int]]:
+        """The start and stop of each of its blocks."""
+        return [lane.blocks[block] for lane in self._lanes for block in lane.numbers(fragment)]
+
+    async def rounds_passed(self) -> int:
+        await self.opened()
+        places = await self.session.call(self.session.monitor.places())
+        return max(each.get(self.id, 0) for each in places)
 
     def open(self, table: int) -> None:
         self.id = table
@@ -123,8 +142,16 @@ class RemoteTable:
         for lane in self._lanes:
             lane.queue_read(operation, replies, ())
 
-    def pull(self, operation: Operation, target: Buffer, cut: int = LIVE) -> None:
-        read, self.mirror = Read(target, cut), target
+    def pull(
+        self,
+        operation: Operation,
+        target: Buffer,
+        cut: int = LIVE,
+        *,
+        exact: bool = False,
+        fragment: Fragment | None = None,
+    ) -> None:
+        read, self.mirror = Read(target, cut, self._halved and not exact, fragment), target
         gate = (self._queue.put(self._settle(target), operation),) if target.sides else ()
         for lane in self._lanes:
             lane.queue_read(operation, read, gate)

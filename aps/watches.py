@@ -18,7 +18,7 @@ def watch(
     table: Table,
 ) -> None:
     last = len(table.shard.blocks) - 1  # the last block is the last to change
-    if last < 0 or (table.shard.versions[last] > version and table.readable(session, last)):
+    if last < 0 or (table.shard.versions[-1] > version and table.readable(session, last)):
         send(session, number, m.Done())
         return
     table.watchers[session, number] = partial(watch, send, session, number, version)

@@ -1,7 +1,8 @@
 """Kill, freeze and cut off a job's processes, and check that each write is there exactly once.
 
 Two shards with backups and a spare, three workers and etcd each have a host. The workers write
-under all three consistency modes at once, and the job is saved every few seconds.
+under all three consistency modes, with compression, by DiLoCo and by row, all at once. The job is
+saved every few seconds.
 """
 
 import asyncio
@@ -24,7 +25,6 @@ import numpy as np
 import safetensors.numpy
 import typer
 
-import aps
 from aps.address import parse
 from aps.discovery.registry import Registry
 from aps.processes import python
@@ -40,7 +40,7 @@ from aps.cli import main
 from aps.protocol.frames import GRAD, SKIP
 from aps.replication.feed import Feed
 def write(feed, session, table, kind, block, slot, seen, write=Feed.write):
-    lost = kind == GRAD and table.shard.versions[block] % 10 == 0
+    lost = kind == GRAD and table.shard.versions[-1] % 10 == 0
     write(feed, session, table, SKIP if lost else kind, block, None if lost else slot, seen)
 Feed.write = write
 main()
@@ -99,7 +99,7 @@ class Job:
         return next(server for server in self.servers if server.host.ip == node.host)
 
     def accounts(self):
-        return {table: ledger.accounts(self.folder, table) for table in ledger.MODES}
+        return {table: ledger.accounts(self.folder, table) for table in ledger.OPTIONS}
 
     def errors(self, workers):
         numbers = [worker.host.number for worker in workers]
@@ -176,13 +176,10 @@ class Job:
         for worker in self.workers:
             worker.process.terminate()
         await self.until(lambda: all(w.process.poll() == 0 for w in self.workers), "the workers")
-        grids = []
-        for table in ledger.MODES:
-            async with aps.Client(grid := np.zeros(ledger.GRID, "f4"), table=table, readonly=True):
-                grids.append((table, grid))
+        grids = [(table, await ledger.read(table)) for table in ledger.OPTIONS]
         subprocess.run(python("aps", "stop"), check=True, stdout=subprocess.DEVNULL)
         await self.until(lambda: all(s.process.poll() == 0 for s in self.servers), "the servers")
-        for table in ledger.MODES:
+        for table in ledger.OPTIONS:
             export = "export", self.folder / "saved", self.folder / "export", f"--table={table}"
             subprocess.run(python("aps", *export), check=True, stdout=subprocess.DEVNULL)
             [grid] = safetensors.numpy.load_file(self.folder / "export").values()

@@ -1,4 +1,4 @@
-"""The engine's figures in docs/performance.md. Linux only; `link` and `far` need root."""
+"""The engine's figures in docs/performance.md. Linux only; Shaped links need root."""
 
 import asyncio
 import re
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import distance
+import numpy as np
 import psutil
 import typer
 from rig import PORT, Stand, isolate, side_by_side
@@ -47,6 +48,24 @@ def link(size: int = 5_000_000):
             return run(*start_servers(family, [[f"--port={PORT}"]]), size)["median_ms"]
 
     side_by_side(f"{size:,} elements", {"one way": lambda: size * 32 / 1e6, "aps": step}, "ms")
+
+
+@app.command()
+def compressed(size: int = 5_000_000):
+    """The same step with each compression, and with the way back halved too."""
+    isolate("1gbit")
+    halved = {"pull_dtype": "bfloat16"}
+    ways = {"plain": {}, "int8, float32 back": {"compression": "int8"}}
+    ways |= {
+        n: {"compression": n, **halved} for n in ("fp16", "bf16", "int8", "2bit", "1bit", "topk")
+    }
+    with Family() as family, Stand(*start_servers(family, [[f"--port={PORT}"]])) as stand:
+        clients = {name: stand.client(size, **options) for name, options in ways.items()}
+        for ps in clients.values():
+            np.random.default_rng(0).standard_normal(dtype="f4", out=ps._binding.grad.given)
+        stand.compare(
+            f"{size:,} elements", {n: ps.step for n, ps in clients.items()}, 0.4, rounds=7
+        )
 
 
 @app.command()

@@ -19,7 +19,15 @@ import numpy as np
 
 import aps
 
-MODES = {"async": aps.Async(), "bounded": aps.Bounded(2), "sync": aps.Sync("sum")}
+# Every form here carries 0 and 1 exactly.
+OPTIONS = {
+    "async": {"optimizer": aps.Add()},
+    "bounded": {"optimizer": aps.Add(), "consistency": aps.Bounded(2)},
+    "sync": {"optimizer": aps.Add(), "consistency": aps.Sync("sum")},
+    "compressed": {"optimizer": aps.Add(), "compression": aps.compression.TwoBit(1)},
+    "diloco": {"compression": "topk"},
+    "rows": {"optimizer": aps.Add()},
+}
 GRID = 512, 1024  # four blocks
 ENTRY = struct.Struct("5q")
 
@@ -53,17 +61,47 @@ def open_account(folder, table):
     sys.exit("every column is taken; run fewer faults")
 
 
+@contextlib.asynccontextmanager
+async def stepping(table, param, grad, **options):
+    """Yield a call that adds `grad` to the table, and pulls it into `param`."""
+    options |= {"table": table, **OPTIONS[table]}
+    if table == "rows":
+        async with aps.KVStore(**options) as kv:
+            await kv.init_rows("grid", GRID, std=0)
+            yield lambda: kv.pushpull("grid", grad, param, rows=range(GRID[0]))
+    elif table == "diloco":
+        async with aps.Client(param, **options) as ps:
+            stepper = aps.Stepper(ps, aps.DiLoCo(2, outer=aps.SGD(lr=1), fragments=2))
+
+            async def step():
+                np.add(param, grad, out=param)
+                await stepper.step()
+                await stepper.finish()
+
+            yield step
+    else:
+        async with aps.Client(param, grad, **options) as ps:
+            yield ps.step
+
+
+async def read(table):
+    if table == "rows":
+        async with aps.KVStore(table=table, readonly=True) as kv:
+            return await kv.pull("grid", rows=range(GRID[0]))
+    async with aps.Client(grid := np.zeros(GRID, np.float32), table=table, readonly=True):
+        return grid
+
+
 async def write(folder, table, worker, stop):
     param, grad, before = np.zeros((3, *GRID), np.float32)
-    options = {"table": table, "consistency": MODES[table], "name": f"worker {worker}"}
-    async with aps.Client(param, grad, optimizer=aps.Add(), **options) as ps:
+    async with stepping(table, param, grad, name=f"worker {worker}") as step:
         while not stop.is_set():
             column, file = open_account(folder, table)
             grad[:] = np.arange(GRID[1]) == column
             for count in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(1)):
                 os.pwrite(file, ENTRY.pack(column, worker, count, count - 1, 0), 0)
                 try:
-                    await ps.step()
+                    await step()
                 except aps.UnavailableError as error:
                     print(f"worker {worker}, {table}: {error}", file=sys.stderr)
                     os.pwrite(file, ENTRY.pack(column, worker, count, count - 1, 1), 0)
@@ -77,7 +115,7 @@ async def write(folder, table, worker, stop):
 
 async def main(folder, worker):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (stop := asyncio.Event()).set)
-    await asyncio.gather(*(write(folder, table, worker, stop) for table in MODES))
+    await asyncio.gather(*(write(folder, table, worker, stop) for table in OPTIONS))
 
 
 if __name__ == "__main__":

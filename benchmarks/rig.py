@@ -43,7 +43,8 @@ class Stand(contextlib.ExitStack):
     def __init__(self, address=None):
         super().__init__()
         self.address = address or self.enter_context(aps.LocalCluster()).address
-        self.run = self.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop)).run
+        self.runner = self.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+        self.run = self.runner.run
 
     def start(self, client):
         self.run(client.start())

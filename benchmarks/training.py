@@ -32,11 +32,22 @@ WORKERS, SLOWDOWN, POINTS = 4, 4, 20
 def algorithms():
     """The example, alone and with two workers on each algorithm."""
     for name in example.ALGORITHMS:
-        command = [sys.executable, example.__file__, f"--algorithm={name}"]
-        if name != "alone":
-            command = python("aps", "run", "--servers=2", "--workers=2", "--", *command)
-        output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-        print(f"{name:<12}{re.search('final accuracy (.*)', output)[1]}", flush=True)
+        score(name, f"--algorithm={name}")
+
+
+@app.command()
+def compressions():
+    """The example with two synchronous workers, plainly and with each compression."""
+    for name in "none", *example.COMPRESSIONS:
+        score(name, "--algorithm=sync", *[f"--compression={name}"] * (name != "none"))
+
+
+def score(name, *options):
+    command = [sys.executable, example.__file__, *options]
+    if name != "alone":
+        command = python("aps", "run", "--servers=2", "--workers=2", "--", *command)
+    output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    print(f"{name:<12}{re.search('final accuracy (.*)', output)[1]}", flush=True)
 
 
 class Worker:

@@ -179,7 +179,7 @@ def _stragglers(job: Snapshot) -> Iterator[Finding]:
 
 def _cure(worker: Worker, group: Group) -> str:
     if worker.time and worker.time.transferring > worker.time.computing:
-        return f"{worker.name} mostly transfers. Check its link, or meet less often with Downpour."
+        return f"{worker.name} mostly transfers. Check its link, or use compression= or DiLoCo."
     if group.consistency == "Async":
         return f"{worker.name} mostly computes. Give it less work, as a controller would."
     return f"{worker.name} sets everyone's pace. Give it smaller batches, or use Async()."

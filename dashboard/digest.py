@@ -257,6 +257,7 @@ def _tables(shards: Sequence[reports.Shard | None]) -> list[s.Table]:
                     name=part.name,
                     dtype=part.dtype,
                     size=part.size,
+                    rows=part.rows,
                     version=0,
                     rules=part.rules,
                     memory=[0] * len(shards),

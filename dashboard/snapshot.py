@@ -93,6 +93,7 @@ class Table(Struct, kw_only=True):
     name: str
     dtype: str
     size: int  # elements
+    rows: int = 0  # if it is reached by row
     version: int
     rules: list[str]
     memory: list[int]  # by server

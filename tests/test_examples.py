@@ -30,8 +30,9 @@ def output(command):
     return subprocess.check_output(command.split(), cwd=ROOT, env=environment(), text=True)
 
 
-def documented(example):
-    return re.search(COMMAND, (ROOT / "examples/pytorch" / example).read_text())[0]
+def documented(example, number=0):
+    text = re.sub(r"\\\n *", "", (ROOT / "examples/pytorch" / example).read_text())
+    return COMMAND.findall(text)[number]
 
 
 @functools.cache
@@ -73,6 +74,21 @@ def test_the_averaging_example_resumes_after_a_crash(tmp_path, family):
 def test_an_example_on_fashion_mnist(example, shorter, least):
     require(Path("/usr/share/datasets/fashion-mnist").exists(), "dataset-fashion-mnist")
     assert accuracy(f"{documented(example)} {shorter}") > least
+
+
+def test_word_vectors():
+    require(Path("/usr/share/wordnet/data.noun").exists(), "wordnet-base")
+    assert accuracy(f"{documented('word_vectors.py')} --steps 150") > 0.3  # chance is under 1 / 6
+
+
+def test_the_language_model_survives_a_death_and_a_stop(tmp_path):
+    require(Path("/usr/share/wordnet/data.noun").exists(), "wordnet-base")
+    commands = (documented("language_model.py", number) for number in (0, 1))
+    first, second = (output(f"{c} --batches 480".replace("saved", str(tmp_path))) for c in commands)
+    assert first.count("[1] starting") == 2
+    version, half_way = re.search(r"version (\d+): final loss (\S+)", first).groups()
+    assert f"starting at version {version}," in second
+    assert float(re.search(r"final loss (\S+)", second)[1]) < float(half_way) < 4
 
 
 def test_fine_tuning_lowers_the_loss():

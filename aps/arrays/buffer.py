@@ -4,10 +4,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from aps.arrays.adopt import Sides, adopt
 from aps.arrays.host import Tensor
 from aps.errors import MismatchError, NonFiniteError, UsageError
-from aps.layout import Layout, Piece
+from aps.layout import Layout, Piece, gaps
 
 
 class Buffer:
@@ -95,6 +98,21 @@ class Buffer:
         for (index, start, stop), view in zip(pieces, views, strict=True):
             if tensor := self.tensors[index]:
                 tensor.landed(start, stop, view)
+
+    def copy(self, pieces: Sequence[Piece], dtype: DTypeLike) -> NDArray[Any]:
+        """A block's values, as a new array."""
+        parts = [np.frombuffer(view, self.layout.element) for view in self.read(pieces)]
+        return np.concatenate(parts, dtype=dtype, casting="unsafe")
+
+    def fill(self, pieces: Sequence[Piece], values: NDArray[Any]) -> None:
+        """The reverse of `copy`."""
+        for view in (views := self.landing(pieces)):
+            part = np.frombuffer(view, self.layout.element)
+            part[:], values = values[: part.size], values[part.size :]
+        self.landed(pieces, views)
+
+    def gaps(self, pieces: Sequence[Piece]) -> list[slice]:
+        return gaps(pieces, self.absent)
 
     def _adopt(self, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
         tensors, owners = {}, dict[int, str]()

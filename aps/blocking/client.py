@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from aps import client, controller
-from aps.algorithms import Algorithm, Cadence
+from aps.algorithms import Algorithm
 from aps.binding import Work
 from aps.blocking.facade import Facade
 from aps.errors import UsageError
 from aps.plan import Order, Plan
 from aps.protocol.frames import ASSIGN, GRAD
+from aps.stepper import cadence
 
 
 class Client(Facade):
@@ -101,12 +102,12 @@ class Stepper:
     def __init__(self, client: Client, algorithm: Algorithm) -> None:
         if not isinstance(client, Client):
             raise UsageError("this Stepper takes an aps.blocking.Client; there is aps.Stepper too")
-        self._call, self._cadence = client._call, Cadence(client._binding, algorithm)
+        self._call, self._cadence = client._call, cadence(client._binding, algorithm)
 
     def step(self) -> bool:
         if work := self._cadence.step():
             self._call(work)
-        return bool(work)
+        return self._cadence.met
 
     def finish(self) -> None:
         if work := self._cadence.finish():

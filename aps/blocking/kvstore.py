@@ -1,6 +1,6 @@
 """The key-value store without `await`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,21 +25,28 @@ class KVStore(Facade):
     def init(self, key: Any, value: Any, optimizer: Optimizer | None = None) -> None:
         self._call(self._ring.init(key, value, optimizer))
 
+    def init_rows(
+        self, key: Any, shape: Sequence[int], optimizer: Optimizer | None = None, **options: Any
+    ) -> None:
+        self._call(partial(self._store.init_rows, key, shape, optimizer, **options))
+
     def set_optimizer(self, optimizer: Optimizer) -> None:
         self._call(partial(self._store.set_optimizer, optimizer))
 
-    def push(self, key: Any, value: Any, *, priority: int = 0) -> None:
-        self._queue(self._ring.call(self._ring.writes(GRAD, key, value), priority))
+    def push(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> None:
+        self._queue(self._ring.call(self._ring.writes(GRAD, key, value, rows), priority))
 
-    def assign(self, key: Any, value: Any, *, priority: int = 0) -> None:
-        self._complete(self._ring.call(self._ring.writes(ASSIGN, key, value), priority))
+    def assign(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> None:
+        self._complete(self._ring.call(self._ring.writes(ASSIGN, key, value, rows), priority))
 
-    def pull(self, key: Any, out: Any = None, *, priority: int = 0) -> Any:
-        pull = self._ring.call(self._ring.pulls(key, out), priority, as_list=several(key))
+    def pull(self, key: Any, out: Any = None, *, rows: Any = None, priority: int = 0) -> Any:
+        pull = self._ring.call(self._ring.pulls(key, out, rows), priority, as_list=several(key))
         return self._complete(pull) if out is None else self._queue(pull)
 
-    def pushpull(self, key: Any, value: Any, out: Any = None, *, priority: int = 0) -> None:
-        self._queue(self._ring.call(self._ring.both(key, value, out), priority))
+    def pushpull(
+        self, key: Any, value: Any, out: Any = None, *, rows: Any = None, priority: int = 0
+    ) -> None:
+        self._queue(self._ring.call(self._ring.both(key, value, out, rows), priority))
 
     def broadcast(self, key: Any, value: Any, out: Any, *, priority: int = 0) -> None:
         pull = self._ring.call(self._ring.pulls(key, out), priority)

@@ -13,7 +13,7 @@ from aps.checkpoint.folder import NAME, Folder
 from aps.checkpoint.manifest import Manifest
 from aps.checkpoint.shardfile import Reader
 from aps.errors import CheckpointError, UsageError
-from aps.layout import HALVES, numpy_dtype
+from aps.layout import ANCHOR, HALVES, numpy_dtype
 
 
 def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
@@ -67,14 +67,18 @@ def _tensors(
     readers: list[Reader], found: Manifest, table: int
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     layout, parts = found.tables[table].table.layout, found.parts(found.tables[table])
-    pieces = [
-        r.read(table, 0, layout, 0, p.size) for r, p in zip(readers, parts, strict=True) if p.size
-    ]
-    flat = np.concatenate(pieces).astype(layout.element, copy=False)
+    flat = np.empty(layout.size, layout.element)
+    for server, (reader, part) in enumerate(zip(readers, parts, strict=True)):
+        theirs = flat[part.offset :][: part.size]
+        if layout.by_row:
+            theirs = flat.reshape(-1, layout.width)[server :: len(parts)]
+        if part.size:
+            theirs[...] = reader.read(table, 0, layout, 0, part.size).reshape(theirs.shape)
     for index, (name, shape) in enumerate(zip(layout.names, layout.shapes, strict=True)):
         values = flat[layout.offsets[index] : layout.offsets[index + 1]]
         if layout.viewed:
             dtype = layout.viewed[index]
             values = values.view(numpy_dtype(dtype) if dtype in HALVES else dtype)
             shape = shape[:-1]
-        yield name, values.reshape(shape)
+        if not name.endswith(ANCHOR):
+            yield name, values.reshape(shape)

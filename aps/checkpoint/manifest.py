@@ -11,7 +11,7 @@ from aps.protocol import messages as m
 from aps.shards import Shard
 from aps.store.image import Description
 
-FORMAT = 1
+FORMAT = 2  # 1 had no tables of rows, and is otherwise the same
 
 
 class FormatError(CheckpointError):

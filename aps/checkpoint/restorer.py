@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 from msgspec.structs import replace
 
 from aps import limits
@@ -14,10 +16,12 @@ from aps.checkpoint.folder import Folder
 from aps.checkpoint.manifest import Manifest
 from aps.checkpoint.shardfile import Reader
 from aps.errors import CheckpointError, LimitError, UsageError
+from aps.kernels.base import Backend
 from aps.protocol import messages as m
 from aps.shards import Shard
 from aps.store import image
 from aps.store.dense import DenseShard
+from aps.store.rows import RowShard
 from aps.store.store import Store
 
 
@@ -48,6 +52,13 @@ async def begin(store: Store, folder: Folder | None, bind: m.Bind, index: int) -
     return restorer.manifest
 
 
+async def caught_up(backend: Backend) -> None:
+    """A pause in filling a shard: for the loop's other work, and for a device that is behind."""
+    await asyncio.sleep(0)
+    while backend.busy:
+        await asyncio.sleep(0.001)
+
+
 def restoration(founding: m.Founding, restored: Manifest) -> str:
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(restored.time))
     version = max((table.version for table in restored.tables), default=0)
@@ -62,7 +73,7 @@ class Restorer:
         if not folder:
             raise UsageError("the job has a checkpoint, so give every server --checkpoint-dir")
         self.manifest = manifest.decode(text, "the manifest")
-        self._store, self._folder = store, folder
+        self._store, self._folder, self._index, self._servers = store, folder, index, servers
         self._tables = _rehomed(self.manifest, servers)
         self._parts = [t.table.layout.shards(servers, t.home)[index] for t in self._tables]
         self._readers: dict[int, Reader] = {}
@@ -92,7 +103,10 @@ class Restorer:
         store.defaults = self.manifest.defaults
         for number, description in enumerate(self._tables):
             table = image.revive(store, number + 1, description)
-            await self._fill(number, table.shard)
+            if isinstance(table.shard, RowShard):
+                await self._fill_rows(number, table.shard)
+            else:
+                await self._fill(number, table.shard)
             store.charge(table)
         self._folder.verified.clear()  # they may be days older when they are next needed
 
@@ -111,17 +125,35 @@ class Restorer:
                     )
                     slot.array(layout.master)[:count], here = values, start - shard.shard.offset
                     backend.assign(shard.array(number), here, here + count, slot)
-                    await asyncio.sleep(0)
-                    while backend.busy:
-                        await asyncio.sleep(0.001)
+                    await caught_up(backend)
         shard.set_steps(steps)
+
+    async def _fill_rows(self, table: int, shard: RowShard) -> None:
+        backend, layout, width = self._store.backend, shard.layout, shard.width
+        for index, part, _, _ in self._sources(table):
+            reader, rows = self._readers[index], part.size // width
+            for start in range(0, rows, layout.rows_per_block):
+                stop = min(start + layout.rows_per_block, rows)
+                ids = np.arange(start, stop) * len(self.manifest.files) + index
+                if not (ours := np.flatnonzero(ids % self._servers == self._index)).size:
+                    continue
+                here = ids[ours] // self._servers
+                shard.adopt(here, reader.counts(table, start, stop)[ours])
+                for number in reader.arrays(table):
+                    values = reader.read(table, number, layout, start * width, stop * width)
+                    slot, values = backend.take(), values.reshape(-1, width)[ours].reshape(-1)
+                    slot.array(layout.master)[: values.size] = values
+                    shard.put(shard.array(number), here, slot)
+                await caught_up(backend)
 
     def _sources(self, table: int) -> Iterator[tuple[int, Shard, int, int]]:
         """The files that have some of our part: what each has, and from where to where is ours."""
-        ours = self._parts[table]
+        ours, by_row = self._parts[table], self._tables[table].table.layout.by_row
+        period = math.gcd(len(self.manifest.files), self._servers)
         for index, part in enumerate(self.manifest.parts(self.manifest.tables[table])):
             first, last = max(ours.offset, part.offset), min(sum(ours), sum(part))
-            if first < last:
+            shares_rows = ours.size and part.size and index % period == self._index % period
+            if shares_rows if by_row else first < last:
                 yield index, part, first, last
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from aps.checkpoint import shardfile
 from aps.checkpoint.folder import Folder
@@ -21,6 +22,7 @@ from aps.protocol import messages as m
 from aps.protocol.reports import Saving
 from aps.store.image import describe
 from aps.store.mark import Mark
+from aps.store.rows import RowMark
 from aps.store.store import Store
 from aps.transport.gate import Gate
 
@@ -142,13 +144,14 @@ class Saver:
         marked = [(n, s, s.marked) for n, s in enumerate(shards) if s.marked and s.blocks]
         contents: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         for table, shard, mark in marked:
-            contents[f"{table}/steps"] = np.dtype(np.int64), (len(mark.steps), 3)
+            name, steps = _steps(mark)
+            contents[f"{table}/{name}"] = steps.dtype, steps.shape
             contents |= {
                 f"{table}/{n}": (shard.layout.master, (shard.shard.size,)) for n in mark.arrays
             }
         yield shardfile.header(contents)
         for _, shard, mark in marked:
-            yield np.array(mark.steps, np.int64).tobytes()
+            yield _steps(mark)[1].tobytes()
             for number in mark.arrays:
                 for block in range(len(shard.blocks)):
                     yield await _take(mark, number, block)
@@ -162,6 +165,12 @@ class Saver:
         complete = Manifest(job, folder.job, report.number, time.time(), *contents)
         await folder.run(partial(folder.commit, complete))
         report.committed = True
+
+
+def _steps(mark: Mark) -> tuple[str, NDArray[Any]]:
+    if isinstance(mark, RowMark):
+        return "counts", mark.counts
+    return "steps", np.array(mark.steps, np.int64)
 
 
 def _take(mark: Mark, number: int, block: int) -> "asyncio.Future[bytes]":

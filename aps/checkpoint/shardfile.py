@@ -1,7 +1,8 @@
 """One server's arrays, as safetensors.
 
 `T/0` is the values of the manifest's table T, and `T/1` onward its rules' state. `T/steps` has a
-row of start, stop and step count for each range of elements.
+row of start, stop and step count for each range of elements. A table of rows has `T/counts`
+instead, with one for each row.
 """
 
 import contextlib
@@ -98,10 +99,16 @@ class Reader:
         steps: list[list[int]] = rows.tolist()
         return steps
 
+    def counts(self, table: int, start: int, stop: int) -> NDArray[Any]:
+        return self._slice(f"{table}/counts", np.dtype(np.uint32), start, stop)
+
     def read(self, table: int, number: int, layout: Layout, start: int, stop: int) -> NDArray[Any]:
+        return self._slice(f"{table}/{number}", layout.master, start, stop)
+
+    def _slice(self, name: str, dtype: np.dtype[Any], start: int, stop: int) -> NDArray[Any]:
         with self._explained():
-            values: NDArray[Any] = self._file.get_slice(f"{table}/{number}")[start:stop]
-            if (values.dtype, values.shape) != (layout.master, (stop - start,)):
+            values: NDArray[Any] = self._file.get_slice(name)[start:stop]
+            if (values.dtype, values.shape) != (dtype, (stop - start,)):
                 raise ValueError("an array differs from its manifest")
         return values
 

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aps.kernels.codec import Codec
+from aps.kernels.noise import Noise
 from aps.kernels.source import Variant
 
 Array = Any  # in the device's memory
+Rows = NDArray[np.int64]
 Kernel = Callable[..., None]
 SPARE_SLOTS = 48  # kept for reuse; the rest are freed after a burst
 
@@ -20,10 +22,15 @@ class Slot:
 
     def __init__(self, memory: NDArray[np.uint8]) -> None:
         self.bytes = memory.data
+        self.length = self.form = 0  # as the block's header gives them
         self.echo: memoryview | None = None  # a place where `update` may write the new values too
         self.echoed = False  # it has
         self._memory = memory
         self._views: dict[np.dtype[Any], NDArray[Any]] = {}
+
+    def landing(self, length: int, form: int) -> list[memoryview]:
+        self.length, self.form = length, form
+        return [self.bytes[:length]]
 
     def array(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         if dtype not in self._views:
@@ -32,7 +39,7 @@ class Slot:
 
 
 class Launch(NamedTuple):
-    """One kernel over elements `start` to `stop` of a shard."""
+    """One kernel over elements `start` to `stop` of a shard, or of each of some rows."""
 
     kernel: Kernel
     start: int
@@ -51,10 +58,13 @@ class Backend(ABC):
         self._spare: list[Slot] = []
         self._kernels: dict[Variant, Kernel] = {}
         self._codecs: dict[str, Codec] = {}
+        self._noises: dict[np.dtype[Any], Noise] = {}
 
     def kernel(self, variant: Variant) -> Kernel:
         """The first call for a variant compiles it: make that one off the loop."""
         if variant not in self._kernels:
+            if variant.by_row:
+                self.noise(variant.dtype)
             self._kernels[variant] = self._compile(variant)
         return self._kernels[variant]
 
@@ -63,6 +73,12 @@ class Backend(ABC):
         if dtype not in self._codecs:
             self._codecs[dtype] = Codec(dtype)
         return self._codecs[dtype]
+
+    def noise(self, dtype: np.dtype[Any]) -> Noise:
+        """It is compiled along with any kernel for rows."""
+        if dtype not in self._noises:
+            self._noises[dtype] = Noise(dtype)
+        return self._noises[dtype]
 
     def has(self, dtypes: set[str], variants: set[Variant]) -> bool:
         """Are all of these compiled?"""
@@ -104,6 +120,18 @@ class Backend(ABC):
 
         Deliveries keep their order. The array is only lent, for the length of the call.
         """
+
+    @abstractmethod
+    def update_rows(
+        self, values: Array, rows: Rows, steps: NDArray[np.uint32], slot: Slot, launch: Launch
+    ) -> None:
+        """`update` for distinct rows, each with a step count of its own."""
+
+    @abstractmethod
+    def fetch_rows(
+        self, values: Array, rows: Rows, width: int, deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
+        """`fetch` for at most a block of rows, which are delivered end to end."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -22,12 +22,12 @@ class Codec:
     """Checks and converts the blocks of one dtype."""
 
     def __init__(self, dtype: str) -> None:
-        self._finite: Callable[[Bits, int], bool] = lambda values, count: True
+        self.finite: Callable[[Bits, int], bool] = lambda values, count: True
         self._widen = self._narrow = None
         if dtype == "float64":
-            self._finite = compiled(_finite64, vector(np.float64), numba.int64)
+            self.finite = compiled(_finite64, vector(np.float64), numba.int64)
         elif dtype not in INTEGERS:
-            self._finite = compiled(_finite32, vector(float32), numba.int64)
+            self.finite = compiled(_finite32, vector(float32), numba.int64)
         if dtype in HALVES:
             brain = dtype == "bfloat16"
             halves, singles = vector(uint16), vector(uint32)
@@ -38,7 +38,7 @@ class Codec:
         """Turn the bytes at the start of `block` into `count` values. Are they all finite?"""
         if self._widen:
             self._widen(block.view(uint16)[:count].copy(), block.view(uint32))
-        return self._finite(block, count)
+        return self.finite(block, count)
 
     def encode(self, values: NDArray[Any]) -> memoryview:
         if self._narrow:

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from aps.kernels.base import Array, Backend, Kernel, Launch, Slot
+from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
 from aps.kernels.jit import compiled, inlined, vector
 from aps.kernels.source import Variant, formula_source
 from aps.limits import LARGEST_BLOCK
@@ -63,6 +63,22 @@ class CpuBackend(Backend):
     ) -> None:
         deliver(values[start:stop])
 
+    def update_rows(
+        self, values: Array, rows: Rows, steps: NDArray[np.uint32], slot: Slot, launch: Launch
+    ) -> None:
+        kernel, _, width, state, scalars = launch
+        kernel(values, slot.array(values.dtype), rows, steps, width, *state, *scalars)
+        self.give(slot)
+
+    def fetch_rows(
+        self, values: Array, rows: Rows, width: int, deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
+        slot = self.take()
+        found = slot.array(values.dtype)[: rows.size * width]
+        values.reshape(-1, width).take(rows, axis=0, out=found.reshape(-1, width), mode="clip")
+        deliver(found)
+        self.give(slot)
+
     def close(self) -> None:
         self._spare.clear()
 
@@ -70,8 +86,10 @@ class CpuBackend(Backend):
         return Slot(self.zeros(LARGEST_BLOCK, np.dtype(np.uint8)))
 
     def _compile(self, variant: Variant) -> Kernel:
-        names: dict[str, Any] = variant.names() | {"__name__": __name__}
-        source = formula_source(variant) + _loop_source(variant)
+        names: dict[str, Any] = variant.names() | {"__name__": __name__, "_index": np.uint64}
+        source = formula_source(variant) + (_row_source if variant.by_row else _loop_source)(
+            variant
+        )
         # numba files its cache by function name, beside the rule's own module.
         digest = hashlib.sha256(repr((source, names)).encode()).hexdigest()[:16]
         exec(compile(source, inspect.getfile(variant.formula), "exec"), names)
@@ -79,8 +97,11 @@ class CpuBackend(Backend):
             names[name].__qualname__ += f"_{digest}"
         names["_formula"] = inlined(names["_formula"])
         array = vector(variant.dtype)
-        types = [array] * 3 + [numba.boolean] + [numba.int64] * 3 + [array] * len(variant.live)
-        types += [numba.float64] * (2 + len(variant.hyper))
+        if variant.by_row:
+            types = [array, array, vector(np.int64), vector(np.uint32), numba.int64]
+        else:
+            types = [array] * 3 + [numba.boolean] + [numba.int64] * 3
+        types += [array] * len(variant.live) + [numba.float64] * (2 + len(variant.hyper))
         try:
             kernel: Kernel = compiled(names["_kernel"], *types)
         except numba.core.errors.NumbaError as error:
@@ -89,23 +110,45 @@ class CpuBackend(Backend):
 
 
 def _loop_source(variant: Variant) -> str:
-    """The loop that applies `_formula`. State that isn't live reads as zero, and is dropped."""
-    arrays = ["_values", *variant.live]
-    inputs = [f"{name}[_i]" if name in arrays else "_real(0)" for name in variant.state]
-    outputs = [f"{name}[_i]" if name in arrays else "_" for name in ("_values", *variant.state)]
-    arguments = ", ".join([*variant.live, "step", "staleness", *variant.hyper])
-    call = ", ".join(["_values[_i]", "_grad[_i]", *inputs, *variant.scalars])
+    """The loop that applies `_formula` to a range."""
+    arrays, (arguments, call, outputs) = ["_values", *variant.live], _element(variant, "_i", "_i")
     # Slicing first leaves indices that can't be negative, which lets the loop vectorise.
     slices = "; ".join(f"{name} = {name}[_start:_stop]" for name in arrays)
     return (
         f"def _kernel(_values, _grad, _echo, _echoing, _start, _stop, _skip, {arguments}):\n"
         f"    {slices}; _grad = _grad[_skip:]; _echo = _echo[_skip:]\n"
         f"    for _i in range(_stop - _start):\n"
-        f"        _new = _formula({call})\n"
-        f"        {', '.join(outputs)} = _new\n"
+        f"        _new = {call}\n"
+        f"        {outputs} = _new\n"
         f"        if _echoing:\n"
         f"            _echo[_i] = _new{'[0]' * bool(variant.state)}\n"
     )
+
+
+def _row_source(variant: Variant) -> str:
+    """The same for rows. Here it is unsigned indices that can't be negative."""
+    arguments, call, outputs = _element(variant, "_ours + _i", "_theirs + _i")
+    return (
+        f"def _kernel(_values, _grad, _rows, _steps, _width, {arguments}):\n"
+        f"    for _row in range(_rows.size):\n"
+        f"        _ours, _theirs = _index(_rows[_row] * _width), _index(_row * _width)\n"
+        f"        step = 1.0 * _steps[_row]\n"
+        f"        for _i in range(_index(_width)):\n"
+        f"            {outputs} = {call}\n"
+    )
+
+
+def _element(variant: Variant, ours: str, theirs: str) -> tuple[str, str, str]:
+    """A kernel's last arguments, its call for one element, and where the results go.
+
+    State that isn't live reads as zero, and is dropped.
+    """
+    arrays = ["_values", *variant.live]
+    inputs = [f"{name}[{ours}]" if name in arrays else "_real(0)" for name in variant.state]
+    outputs = [f"{name}[{ours}]" if name in arrays else "_" for name in ("_values", *variant.state)]
+    arguments = ", ".join([*variant.live, "step", "staleness", *variant.hyper])
+    call = ", ".join([f"_values[{ours}]", f"_grad[{theirs}]", *inputs, *variant.scalars])
+    return arguments, f"_formula({call})", ", ".join(outputs)
 
 
 def _first_complaint(error: Exception) -> str:

@@ -16,13 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aps.errors import UnavailableError
-from aps.kernels.base import Array, Backend, Kernel, Launch, Slot
-from aps.kernels.cuda_source import KERNEL_NAME, transpile
+from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
+from aps.kernels.cuda_source import KERNEL_NAME, gather_source, transpile
 from aps.kernels.source import Variant
-from aps.limits import LARGEST_BLOCK
+from aps.limits import BLOCK_BYTES, LARGEST_BLOCK
 
 RING = 32  # written blocks on the device at once; past this, writes are held back
 THREADS = 256
+ROWS_AT, STEPS_AT = BLOCK_BYTES, 2 * BLOCK_BYTES  # in a slot, past the values of a block of rows
 
 
 def count_gpus(wanted: str) -> int:
@@ -39,6 +40,7 @@ class _PinnedSlot(Slot):
         super().__init__(np.frombuffer(pinned, np.uint8, LARGEST_BLOCK))
         self.twin = cupy.empty(LARGEST_BLOCK, np.uint8)
         self.handed_over = cupy.cuda.Event(disable_timing=True)
+        self.listed = cupy.cuda.Event(disable_timing=True)
         self.finished = cupy.cuda.Event(block=True, disable_timing=True)
 
 
@@ -57,6 +59,7 @@ class CudaBackend(Backend):
         )
         self._waiter = ThreadPoolExecutor(1, "aps-cuda", initializer=self._device.use)
         self._in_flight = 0
+        self._gathers: dict[np.dtype[Any], Kernel] = {}
 
     def zeros(self, size: int, dtype: np.dtype[Any]) -> Array:
         with self._compute:
@@ -97,6 +100,44 @@ class CudaBackend(Backend):
         assert isinstance(slot, _PinnedSlot)
         host = slot.array(values.dtype)[: stop - start]
         slot.twin.data.copy_from_device_async(values[start:stop].data, host.nbytes, self._compute)
+        self._send_down(slot, host, deliver)
+
+    def update_rows(
+        self, values: Array, rows: Rows, steps: NDArray[np.uint32], slot: Slot, launch: Launch
+    ) -> None:
+        assert isinstance(slot, _PinnedSlot)
+        kernel, _, width, state, scalars = launch
+        lists = self._list(slot, ROWS_AT, rows), self._list(slot, STEPS_AT, steps)
+        grad = self._send_up(slot, values.dtype, count := rows.size * width)
+        sizes = np.int32(width), np.int32(count)
+        with self._compute:
+            arguments = (values, grad, *state, *lists, *sizes, *map(np.float64, scalars))
+            kernel((-(-count // THREADS),), (THREADS,), arguments)
+        self._release_after(self._compute, slot)
+
+    def fetch_rows(
+        self, values: Array, rows: Rows, width: int, deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
+        slot, count = self.take(), rows.size * width
+        assert isinstance(slot, _PinnedSlot)
+        arrays = values, slot.twin.view(values.dtype), self._list(slot, ROWS_AT, rows)
+        self._compute.wait_event(self._upload.record(slot.listed))
+        with self._compute:
+            arguments = (*arrays, np.int32(width), np.int32(count))
+            self._gathers[values.dtype]((-(-count // THREADS),), (THREADS,), arguments)
+        self._send_down(slot, slot.array(values.dtype)[:count], deliver)
+
+    def _list(self, slot: _PinnedSlot, at: int, numbers: NDArray[Any]) -> Array:
+        """Begin to upload them, by way of that part of the slot."""
+        span = slice(at, at + numbers.nbytes)
+        host, twin = slot.array(np.dtype(np.uint8))[span], slot.twin[span]
+        host.view(numbers.dtype)[:] = numbers
+        twin.data.copy_from_host_async(host.ctypes.data, host.nbytes, self._upload)
+        return twin.view(numbers.dtype)
+
+    def _send_down(
+        self, slot: _PinnedSlot, host: NDArray[Any], deliver: Callable[[NDArray[Any]], None]
+    ) -> None:
         self._download.wait_event(self._compute.record(slot.handed_over))
         slot.twin.data.copy_to_host_async(host.ctypes.data, host.nbytes, self._download)
         self._release_after(self._download, slot, lambda: deliver(host))
@@ -144,7 +185,11 @@ class CudaBackend(Backend):
             return _PinnedSlot()
 
     def _compile(self, variant: Variant) -> Kernel:
-        source, options = transpile(variant)
+        if variant.by_row and variant.dtype not in self._gathers:
+            self._gathers[variant.dtype] = self._build(variant, gather_source(variant.dtype), ())
+        return self._build(variant, *transpile(variant))
+
+    def _build(self, variant: Variant, source: str, options: tuple[str, ...]) -> Kernel:
         kernel = cupy.RawKernel(source, KERNEL_NAME, options)
         with self._device:  # compiling runs on a thread that has chosen none
             try:

@@ -12,6 +12,7 @@ from cupyx.jit import _compile, _cuda_types
 from aps.kernels.source import Variant, formula_source
 
 KERNEL_NAME = "update"
+IN_ROW = "_rows[_i / _width] * _width + _i % _width"
 
 # CuPy writes these as statements, and its transpiler takes only expressions.
 EXPRESSIONS = {
@@ -57,20 +58,34 @@ def _ufunc(name: str) -> Any:
 
 def _kernel_source(variant: Variant, real: str) -> str:
     """One thread per element. State that isn't live reads as zero, and is dropped."""
-    pointers = [f"{real}* {name}" for name in ("_values", "_grad", *variant.live)]
-    doubles = [f"double {name}" for name in ("step", "staleness", *variant.hyper)]
-    inputs = [f"{name}[_i]" if name in variant.live else "0" for name in variant.state]
-    call = ", ".join(["_values[_i]", "_grad[_i]", *inputs, *variant.scalars])
+    parameters = [f"{real}* {name}" for name in ("_values", "_grad", *variant.live)]
+    parameters += ["long long* _rows", "unsigned* _steps", "int _width"] * variant.by_row
+    parameters += ["int _count", *(f"double {n}" for n in ("step", "staleness", *variant.hyper))]
+    inputs = [f"{name}[_at]" if name in variant.live else "0" for name in variant.state]
+    call = ", ".join(["_values[_at]", "_grad[_i]", *inputs, *variant.scalars])
     stores = [
-        f"{name}[_i] = {f'STD::get<{place}>(_new)' if variant.state else '_new'};"
+        f"{name}[_at] = {f'STD::get<{place}>(_new)' if variant.state else '_new'};"
         for place, name in enumerate(("_values", *variant.state))
         if place == 0 or name in variant.live
     ]
     return f"""
-extern "C" __global__ void {KERNEL_NAME}({", ".join([*pointers, "int _count", *doubles])}) {{
+extern "C" __global__ void {KERNEL_NAME}({", ".join(parameters)}) {{
   int _i = blockIdx.x * blockDim.x + threadIdx.x;
   if (_i >= _count) return;
+  {f"auto _at = {IN_ROW}; step = _steps[_i / _width];" if variant.by_row else "int _at = _i;"}
   auto _new = _formula({call});
   {" ".join(stores)}
+}}
+"""
+
+
+def gather_source(dtype: np.dtype[Any]) -> str:
+    """A kernel that copies rows out, end to end."""
+    real = _cuda_types.Scalar(dtype)
+    parameters = f"{real}* _values, {real}* _out, long long* _rows, int _width, int _count"
+    return f"""
+extern "C" __global__ void {KERNEL_NAME}({parameters}) {{
+  int _i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (_i < _count) _out[_i] = _values[{IN_ROW}];
 }}
 """

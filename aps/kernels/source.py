@@ -25,10 +25,11 @@ class Variant(NamedTuple):
     state: tuple[str, ...]
     live: tuple[str, ...]
     dtype: np.dtype[Any]
+    by_row: bool = False
 
     @classmethod
-    def of(cls, rule: Rule, dtype: np.dtype[Any]) -> "Variant":
-        return cls(type(rule).formula, rule.state, rule.live_state(), dtype)
+    def of(cls, rule: Rule, dtype: np.dtype[Any], *, by_row: bool = False) -> "Variant":
+        return cls(type(rule).formula, rule.state, rule.live_state(), dtype, by_row)
 
     @property
     def scalars(self) -> list[str]:

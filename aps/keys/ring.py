@@ -18,10 +18,12 @@ from aps import limits, options, snapshots
 from aps.arrays.adopt import Sides
 from aps.arrays.buffer import Buffer
 from aps.arrays.host import Tensor, on_host
+from aps.arrays.ids import read_ids
 from aps.binding import Work
 from aps.coq import Job, Operation
 from aps.errors import MismatchError, UsageError
 from aps.keys import values
+from aps.keys.selection import Selection, row_layout
 from aps.keys.values import Key
 from aps.layout import Layout
 from aps.loops import everyone, ticks
@@ -29,6 +31,8 @@ from aps.membership import Membership
 from aps.monitor import FIRST_NOTICE
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD, PULL
+from aps.row_table import RemoteRows
+from aps.rules import RuleSpec
 from aps.session import Session
 from aps.table import RemoteTable, attach
 
@@ -48,7 +52,7 @@ class Entry:
 
 
 # GRAD, ASSIGN or PULL. With no tensor, a push is skipped and a pull makes a new array.
-Move = tuple[int, Entry, Tensor | None]
+Move = tuple[int, Entry, Tensor | Selection | None]
 
 
 class Keyring:
@@ -61,12 +65,12 @@ class Keyring:
 
     def init(self, key: Any, value: Any, optimizer: options.Optimizer | None) -> Work[None]:
         self._member.require_worker("init a key")
-        rules, tables = options.patterns(optimizer), []
+        rules, tables = options.patterns(optimizer, self._member.options.workers), []
         for each, given in values.paired(key, value, "value"):
             # Copies on several devices are one value, not terms of a sum.
             given = given[0] if values.several(given) and given else given
             [(_, entry, tensor)] = self.writes(ASSIGN, each, given)
-            assert tensor
+            assert isinstance(tensor, Tensor)
             layout = Layout(tensor.dtype.name, (str(each),), (tensor.shape,))
             table = m.Table(entry.name, layout, rules, whole=layout.size < SPLIT_FROM)
             tables.append((entry, table, tensor))
@@ -85,6 +89,35 @@ class Keyring:
 
         return initialise
 
+    def init_rows(
+        self,
+        key: Any,
+        shape: Any,
+        dtype: Any,
+        optimizer: options.Optimizer | None,
+        first: m.Scatter,
+    ) -> Work[None]:
+        self._member.require_worker("init a key")
+        self._member.running()
+        entry = self._entry(values.plain_key(key))
+        rules = options.patterns(optimizer, self._member.options.workers)
+        layout = row_layout(entry.key, shape, dtype)
+        table = m.Table(entry.name, layout, rules, loose=True, scatter=first)
+
+        async def initialise() -> None:
+            await (session := self._member.live()).opened()
+            await asyncio.shield(session.spawn(self._initialise(session, entry, table, None)))
+
+        return initialise
+
+    async def equip(self, key: Key, rule: RuleSpec) -> None:
+        """Have the servers compile a rule that pushes will bring."""
+        entry, session = self._entry(key), self._member.live()
+        await session.opened()
+        await self._find(session, entry, False, asyncio.Event())
+        assert entry.table
+        await entry.table.change(m.Equip(0, "push", (rule,)))
+
     async def settle(self) -> None:
         """Finish queued work, and wait for the rounds that it is part of."""
         await self._member.wait()
@@ -92,31 +125,32 @@ class Keyring:
         tables = [e.table for e in self._entries.values() if e.table and _found(e, session)]
         await everyone(snapshots.change_after(table, -1) for table in tables if table.paced)
 
-    def writes(self, kind: int, key: Any, value: Any) -> list[Move]:
+    def writes(self, kind: int, key: Any, value: Any, rows: Any = None) -> list[Move]:
         self._member.require_worker("write")
-        if kind == GRAD and values.several(key):
+        if kind == GRAD and values.several(key) and rows is None:
             key, value = values.merged(key, value)
-        moves = self._moves(kind, key, value, "value")
-        for _, entry, tensor in moves:
-            if not tensor and kind != GRAD:
+        moves = self._moves(kind, key, value, "value", rows)
+        for _, entry, what in moves:
+            if kind != GRAD and not _tensor(what):
                 raise UsageError(f"the value for key {entry.key!r} must be an array, not None")
         return moves
 
-    def pulls(self, key: Any, out: Any) -> list[Move]:
+    def pulls(self, key: Any, out: Any, rows: Any = None) -> list[Move]:
         """Into new arrays if there is no `out`. A None among several is left out."""
         if out is None:
-            return self._moves(PULL, key, [None] * len(key) if values.several(key) else None, "out")
-        moves = [move for move in self._moves(PULL, key, out, "out") if move[2]]
-        for _, entry, tensor in moves:
-            if tensor and not tensor.writable:
+            nothing = [None] * len(key) if values.several(key) else None
+            return self._moves(PULL, key, nothing, "out", rows)
+        moves = [move for move in self._moves(PULL, key, out, "out", rows) if _tensor(move[2])]
+        for _, entry, what in moves:
+            if (tensor := _tensor(what)) and not tensor.writable:
                 raise UsageError(f"out for key {entry.key!r} is read-only; pass a copy")
         return moves
 
-    def both(self, key: Any, value: Any, out: Any) -> list[Move]:
-        pushes = self.writes(GRAD, key, value)
+    def both(self, key: Any, value: Any, out: Any, rows: Any = None) -> list[Move]:
+        pushes = self.writes(GRAD, key, value, rows)
         if out is None and value is None:
             return pushes
-        pulls = self.pulls(key, value if out is None else out)
+        pulls = self.pulls(key, value if out is None else out, rows)
         # Each key's pull goes right behind its push, so that both directions are busy.
         places = {entry: place for place, (_, entry, _) in enumerate(pushes)}
         return sorted(pushes + pulls, key=lambda move: places[move[1]])
@@ -129,19 +163,26 @@ class Keyring:
             raise UsageError(f"priority must be a whole number, not {priority!r}")
         return partial(self._queue, moves, int(priority), as_list)
 
-    def _moves(self, kind: int, key: Any, arrays: Any, role: str) -> list[Move]:
+    def _entry(self, key: Key) -> Entry:
+        if not (entry := self._entries.get(key)):
+            name = limits.name("a key", f"{self._member.options.group}[{key!r}]")
+            entry = self._entries[key] = Entry(key, name)
+        return entry
+
+    def _moves(self, kind: int, key: Any, arrays: Any, role: str, rows: Any) -> list[Move]:
         self._member.running()
         moves: list[Move] = []
+        lists = None if rows is None else (ids for _, ids in values.paired(key, rows, "rows"))
         for each, value in values.paired(key, arrays, role):
-            if not (entry := self._entries.get(each)):
-                name = limits.name("a key", f"{self._member.options.group}[{each!r}]")
-                entry = self._entries[each] = Entry(each, name)
-            if type(value) is np.ndarray and entry.table and _fits(value, entry.table.layout):
+            entry = self._entry(each)
+            table = None if lists else entry.table
+            if type(value) is np.ndarray and table and _fits(value, table.layout):
                 moves.append((kind, entry, on_host(value)))  # the usual case, kept short
             else:
                 tensor = values.tensor(each, value, role, self._sides)
-                _require_fit(entry, tensor)
-                moves.append((kind, entry, tensor))
+                what = Selection(read_ids(next(lists), self._sides), tensor) if lists else tensor
+                _require_fit(entry, what)
+                moves.append((kind, entry, what))
         for side in self._sides.values():
             side.mark()
         return moves
@@ -183,14 +224,18 @@ class Keyring:
         self._issue(operation, moves, as_list)
 
     def _issue(self, operation: Operation, moves: Sequence[Move], as_list: bool) -> None:
-        made = []
+        made: list[object] = []
         for kind, entry, tensor in moves:
             table = entry.table
             assert table
+            if isinstance(tensor, Selection):
+                assert isinstance(table, RemoteRows)
+                made += tensor.issue(operation, kind, table, self._sides, self._check_finite)
+                continue
             layout = table.layout
             if kind == PULL and not tensor:
-                made.append(np.empty(layout.shapes[0], layout.element))
-                tensor = on_host(made[-1])
+                made.append(array := np.empty(layout.shapes[0], layout.element))
+                tensor = on_host(array)
             buffer = Buffer.around(tensor, "value", entry.name, layout, self._sides)
             if kind == PULL:
                 table.pull(operation, buffer)
@@ -200,14 +245,15 @@ class Keyring:
             operation.result = made if as_list else made[0]
 
     async def _initialise(
-        self, session: Session, entry: Entry, declaration: m.Table, tensor: Tensor
+        self, session: Session, entry: Entry, declaration: m.Table, tensor: Tensor | None
     ) -> None:
         async with entry.lock, self._room:
             attached = await attach(session, declaration)
             if not _found(entry, session):
-                table = RemoteTable(session, attached)
-                table.open(attached.table)
-                if attached.initialise:
+                table = _opened(session, attached)
+                if attached.initialise and isinstance(table, RemoteRows):
+                    await table.fill()
+                elif attached.initialise:
                     layout = attached.layout
                     await table.initialise(
                         Buffer.around(tensor, "value", entry.name, layout, self._sides)
@@ -235,9 +281,18 @@ class Keyring:
                 if not isinstance(answer, m.Attached):
                     return False
                 await session.call(session.monitor.reach(answer.event))
-                entry.table = RemoteTable(session, answer)
-                entry.table.open(answer.table)
+                entry.table = _opened(session, answer)
         return True
+
+
+def _opened(session: Session, attached: m.Attached) -> RemoteTable:
+    table = (RemoteRows if attached.layout.by_row else RemoteTable)(session, attached)
+    table.open(attached.table)
+    return table
+
+
+def _tensor(what: Tensor | Selection | None) -> Tensor | None:
+    return what.tensor if isinstance(what, Selection) else what
 
 
 def _found(entry: Entry, session: Session) -> bool:
@@ -245,13 +300,19 @@ def _found(entry: Entry, session: Session) -> bool:
 
 
 def _fits(array: Any, layout: Layout) -> bool:
-    return bool(array.shape == layout.shapes[0] and array.dtype == layout.element)
+    return bool(
+        array.shape == layout.shapes[0] and array.dtype == layout.element and not layout.by_row
+    )
 
 
-def _require_fit(entry: Entry, tensor: Tensor | None) -> None:
-    if tensor and entry.table:
+def _require_fit(entry: Entry, tensor: Tensor | Selection | None) -> None:
+    if entry.table:
         layout = entry.table.layout
-        if not _fits(tensor, layout):
+        if isinstance(tensor, Selection):
+            tensor.require_fit(entry.key, layout)
+        elif layout.by_row:
+            raise MismatchError(f"key {entry.key!r} is from init_rows(); say which with rows=")
+        elif tensor and not _fits(tensor, layout):
             raise MismatchError(
                 f"key {entry.key!r} holds {layout.dtype} of shape {layout.shapes[0]}, but this "
                 f"array is {tensor.dtype} of shape {tensor.shape}; cast or reshape it"

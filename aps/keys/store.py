@@ -1,14 +1,16 @@
 """The key-value store: one table per key, and calls that name their arrays."""
 
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aps import options
+from aps.compression import Compression
 from aps.consistency import Consistency
 from aps.coq import Operation
 from aps.errors import UsageError
 from aps.keys.ring import Keyring
+from aps.keys.selection import scatter
 from aps.keys.values import several
 from aps.membership import Membership
 from aps.options import Optimizer, Options
@@ -39,6 +41,8 @@ class KVStore(Participant):
         timeout: float = 30.0,
         check_finite: bool = True,
         transport: str = "auto",
+        compression: str | Compression | None = None,
+        pull_dtype: str | None = None,
         token: str | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
@@ -51,12 +55,14 @@ class KVStore(Participant):
             workers=workers,
             timeout=timeout,
             transport=transport,
+            compression=compression,
+            pull_dtype=pull_dtype,
             token=token,
             tls=tls,
         )
         self._member = Membership(checked)
         self._ring = Keyring(self._member, check_finite)
-        self._default = options.patterns(optimizer)
+        self._default = options.patterns(optimizer, checked.workers)
 
     async def start(self) -> None:
         """Join the job."""
@@ -66,30 +72,45 @@ class KVStore(Participant):
         """Make a key. The first worker's value is kept, and the others' are ignored."""
         await self._ring.init(key, value, optimizer)()
 
+    async def init_rows(
+        self,
+        key: Any,
+        shape: Sequence[int],
+        optimizer: Optimizer | None = None,
+        *,
+        std: float = 0.01,
+        seed: int = 0,
+        dtype: Any = "float32",
+    ) -> None:
+        """Make a key that is reached by `rows=`. The servers draw its values, around 0."""
+        await self._ring.init_rows(key, shape, dtype, optimizer, scatter(std, seed))()
+
     async def set_optimizer(self, optimizer: Optimizer) -> None:
         """After queued work, set the rule of every key, now and later, with none of its own."""
         self._member.require_worker("set an optimizer")
-        rules = options.patterns(optimizer)
+        rules = options.patterns(optimizer, self._member.options.workers)
         if not rules:
             raise UsageError("set_optimizer() needs a rule, such as aps.SGD(lr=0.1)")
         await self._ring.settle()
         await self._member.live().change(m.Default(self._member.options.group, rules, weak=False))
 
-    def push(self, key: Any, value: Any, *, priority: int = 0) -> Operation:
+    def push(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> Operation:
         """Queue a gradient for the key's rule. Devices' arrays are summed, and None is skipped."""
-        return self._ring.call(self._ring.writes(GRAD, key, value), priority)()
+        return self._ring.call(self._ring.writes(GRAD, key, value, rows), priority)()
 
-    def assign(self, key: Any, value: Any, *, priority: int = 0) -> Operation:
+    def assign(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> Operation:
         """Queue `value` to replace the key's. The rule's state stays."""
-        return self._ring.call(self._ring.writes(ASSIGN, key, value), priority)()
+        return self._ring.call(self._ring.writes(ASSIGN, key, value, rows), priority)()
 
-    def pull(self, key: Any, out: Any = None, *, priority: int = 0) -> Operation:
+    def pull(self, key: Any, out: Any = None, *, rows: Any = None, priority: int = 0) -> Operation:
         """Queue a pull into every array of `out`. Without `out`, awaiting it gives a new array."""
-        return self._ring.call(self._ring.pulls(key, out), priority, as_list=several(key))()
+        return self._ring.call(self._ring.pulls(key, out, rows), priority, as_list=several(key))()
 
-    def pushpull(self, key: Any, value: Any, out: Any = None, *, priority: int = 0) -> Operation:
+    def pushpull(
+        self, key: Any, value: Any, out: Any = None, *, rows: Any = None, priority: int = 0
+    ) -> Operation:
         """Queue a push, and behind it a pull into `out`, or else into `value`."""
-        return self._ring.call(self._ring.both(key, value, out), priority)()
+        return self._ring.call(self._ring.both(key, value, out, rows), priority)()
 
     async def broadcast(self, key: Any, value: Any, out: Any, *, priority: int = 0) -> None:
         """`init`, and then a pull into `out`."""

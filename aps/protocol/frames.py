@@ -30,6 +30,10 @@ ACK: Final = 7  # (sequence, block): the cursor. credit: in blocks past it. valu
 DATA: Final = 8  # a pulled block. sequence: its pull's ticket. value: its version
 PING: Final = 9  # shows that a data connection works both ways
 EXCHANGE: Final = 10  # a block of the worker's values, for the centre to answer
+ROWS: Final = 11  # a pull of the rows that its payload lists. block: the answer's. value: a ticket
+
+# A written block's credit is its form: the number of its compression, or for rows this flag.
+MORE: Final = 1  # blocks follow in the same write
 
 # From here on, frames are between two streams that share memory.
 CARRIER: Final = 16
@@ -42,6 +46,8 @@ MAPPED: Final = 19  # payload: a block's header, and where in the client's arena
 # number, or one of these.
 LIVE: Final = 0
 REPLIES: Final = 2**32 - 1
+# A pull may have this payload: it wants one in every so many blocks, and whether as bfloat16.
+MANNER = struct.Struct("<I?")
 
 STAGE_BYTES = 16 * 1024
 
@@ -52,9 +58,27 @@ def message(body: messages.Message, number: int = 0) -> bytes:
     return pack(MESSAGE, 0, 0, number, 0, len(payload), 0) + payload
 
 
-def pull(table: int, follows: int, block: int, priority: int, ticket: int, source: int) -> bytes:
-    urgency = min(max(priority + 2**15, 0), 2**16 - 1)
-    return pack(PULL, urgency, table, follows, block, 0, ticket << 32 | source)
+def pull(
+    table: int,
+    follows: int,
+    block: int,
+    priority: int,
+    ticket: int,
+    source: int,
+    manner: bytes = b"",
+) -> bytes:
+    value = ticket << 32 | source
+    return pack(PULL, _urgency(priority), table, follows, block, len(manner), value) + manner
+
+
+def pull_rows(
+    table: int, follows: int, block: int, priority: int, ticket: int, length: int
+) -> bytes:
+    return pack(ROWS, _urgency(priority), table, follows, block, length, ticket)
+
+
+def _urgency(priority: int) -> int:
+    return min(max(priority + 2**15, 0), 2**16 - 1)
 
 
 class Receiver(Protocol):

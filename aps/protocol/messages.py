@@ -34,6 +34,14 @@ class Server(msgspec.Struct, frozen=True):
     address: Name
 
 
+class Scatter(msgspec.Struct, frozen=True):
+    """How servers draw the first values of a table's rows."""
+
+    std: Annotated[float, msgspec.Meta(ge=0, le=1e30)] = 0.0
+    seed: Count = 0
+    padding: Count | None = None  # a row that starts as zeros
+
+
 class Table(msgspec.Struct, frozen=True):
     """A table, as a client expects to find it or would make it."""
 
@@ -46,9 +54,10 @@ class Table(msgspec.Struct, frozen=True):
     first_round: Count = 0  # a table that is made mid-run counts on from its group's others
     loose: bool = False  # asynchronous, whatever its group's consistency
     aliases: dict[Name, Name] = {}  # further names of tied tensors, for an export
+    scatter: Scatter = Scatter()  # if it is by row
 
     def within(self, group: str, consistency: Consistency | None) -> "Table":
-        mode = Async() if self.loose else consistency
+        mode = Async() if self.loose or self.layout.by_row else consistency
         return msgspec.structs.replace(self, group=group, consistency=mode)
 
 
@@ -166,6 +175,12 @@ class Prepare(Message, frozen=True):
     """Check that you could hold this table, and compile its kernels. Nothing changes yet."""
 
     table: Table
+
+
+class Fill(Message, frozen=True):
+    """Answer once every row of this table has its first values."""
+
+    table: int
 
 
 class Reach(Message, frozen=True):

@@ -90,6 +90,7 @@ class Table(Struct, frozen=True):
     version: int
     rules: list[str]
     squares: dict[str, float]  # by tensor, the sum of a sampled gradient's squares here
+    rows: int = 0  # on all servers, if it is by row
 
 
 class Activity(Struct, frozen=True):

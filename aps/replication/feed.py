@@ -18,6 +18,7 @@ from aps.protocol import messages as m
 from aps.protocol.frames import ACK, DATA, Header, pack
 from aps.replication import ops
 from aps.store.image import image_of
+from aps.store.rows import RowShard
 from aps.store.store import Store
 from aps.store.table import Table
 from aps.transport.gate import Gate
@@ -82,8 +83,8 @@ class Feed(Handler):
     def write(
         self, session: int, table: Table, kind: int, block: int, slot: Slot | None, seen: int
     ) -> None:
-        payload = slot.bytes[: table.shard.lengths[block]] if slot else memoryview(b"")
-        self._emit(pack(kind, 0, table.id, session, block, len(payload), seen), payload)
+        payload, form = (slot.bytes[: slot.length], slot.form) if slot else (memoryview(b""), 0)
+        self._emit(pack(kind, form, table.id, session, block, len(payload), seen), payload)
 
     def tick(self, seconds: float) -> None:
         if (stream := self.stream) and not stream.closed:
@@ -152,6 +153,9 @@ class Feed(Handler):
 
     def _copy(self, table: Table, block: int) -> None:
         shard, (start, stop) = table.shard, table.shard.blocks[block]
+        if isinstance(shard, RowShard):
+            shard.make_block(block)
+            self.send(ops.Counts(table.id, block, shard.counts[shard.span(block)].tobytes()))
         arrays = shard.arrays | ({ops.SUM: table.accumulator.sum} if table.accumulator else {})
         for number, array in arrays.items():
             self._advance(size := (stop - start) * shard.layout.master.itemsize)

@@ -51,6 +51,14 @@ class Reply(Struct, frozen=True, tag=True):
     payload: bytes
 
 
+class Counts(Struct, frozen=True, tag=True):
+    """The step counts of a block's rows, whose values come next."""
+
+    table: int
+    block: int
+    payload: bytes
+
+
 class Whole(Struct, frozen=True, tag=True):
     """The backup has caught up."""
 
@@ -73,7 +81,7 @@ class Skip(Struct, frozen=True, tag=True):
     rounds: dict[int, int]
 
 
-Op = Begin | Image | Reply | Whole | Decided | Agree | Skip
+Op = Begin | Image | Reply | Counts | Whole | Decided | Agree | Skip
 _decoder = msgspec.msgpack.Decoder(Op)
 
 

@@ -6,6 +6,8 @@ import logging
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from aps.errors import ApsError, LimitError, ProtocolError
 from aps.kernels.base import Slot
 from aps.protocol import messages as m
@@ -13,6 +15,7 @@ from aps.protocol.frames import ACK, ASSIGN, DATA, EXCHANGE, GRAD, PING, SKIP, H
 from aps.protocol.reports import Saving
 from aps.replication import ops
 from aps.store import image
+from aps.store.rows import RowShard
 from aps.store.store import Needs, Store
 from aps.transport.stream import Handler, Stream
 
@@ -43,7 +46,7 @@ class Standby(Handler):
 
     def landing(self, header: Header) -> list[memoryview]:
         self._slot = self._store.backend.take()
-        return [self._slot.bytes[: header[5]]]
+        return self._slot.landing(header[5], header[1])
 
     def on_frame(self, header: Header) -> None:
         slot, self._slot = self._slot, None
@@ -103,6 +106,8 @@ class Standby(Handler):
                 await self._revive(op)
             case ops.Reply():
                 store.table(op.table).cursors[op.session].replies[op.block] = op.payload
+            case ops.Counts() if isinstance(shard := store.table(op.table).shard, RowShard):
+                shard.adopt(shard.span(op.block), np.frombuffer(op.payload, shard.counts.dtype))
             case ops.Whole():
                 self.whole = True
             case ops.Agree():

@@ -34,5 +34,8 @@ class Cursor:
         """The last write of which any block has been taken."""
         return self.sequence - (not self.block)
 
+    def next_write(self) -> None:
+        self.sequence, self.block, self.terms, self.updates = self.sequence + 1, 0, PLAIN, ()
+
     def passed(self, sequence: int, block: int) -> bool:
         return (self.sequence, self.block) > (sequence, block)

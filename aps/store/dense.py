@@ -4,13 +4,16 @@ import bisect
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from aps import packing
 from aps.errors import MismatchError, NonFiniteError
 from aps.kernels.base import Array, Backend, Launch, Slot
 from aps.kernels.source import Variant
-from aps.layout import Layout
+from aps.layout import Layout, gaps
 from aps.limits import WINDOW
 from aps.rules import Rule
 from aps.shards import Shard
@@ -33,7 +36,7 @@ class Update:
     """A rule, ready to launch."""
 
     def __init__(self, rule: Rule, shard: "DenseShard", backend: Backend) -> None:
-        variant = Variant.of(rule, shard.layout.master)
+        variant = Variant.of(rule, shard.layout.master, by_row=shard.layout.by_row)
         scalars = rule.scalars()
         self._kernel = backend.kernel(variant)
         self._state = [shard.state[place] for place in state_places([rule])]
@@ -52,6 +55,11 @@ class Update:
 def state_places(rules: Iterable[Rule]) -> list[int]:
     """Which of a shard's state arrays these rules use. Rules share them, since tensors don't."""
     return sorted({rule.state.index(name) for rule in set(rules) for name in rule.live_state()})
+
+
+def _halve(values: NDArray[Any]) -> memoryview:
+    with np.errstate(all="ignore"):
+        return packing.to_bfloat16(values).data.cast("B")
 
 
 class DenseShard:
@@ -127,17 +135,22 @@ class DenseShard:
                 "aps.SGD(lr=0.1), or aps.Assign() to store what is pushed"
             )
 
-    def decode(self, block: int, slot: Slot) -> None:
+    def decode(self, block: int, slot: Slot, absent: Collection[int] = ()) -> None:
         """Turn the bytes in `slot` into values, and refuse them unless all are finite."""
         start, stop = self.blocks[block]
         values = slot.array(self.layout.master)
-        if not self.codec.decode(values, stop - start):
+        if slot.form:
+            self._unpack(block, slot, absent)
+        if not (self.codec.finite if slot.form else self.codec.decode)(values, stop - start):
             first = start + int(np.isfinite(values[: stop - start]).argmin())
-            raise NonFiniteError(
-                f"tensor {self.layout.names[self._tensor_at(first)]!r} of table {self.name!r} "
-                "was sent NaN or infinity, and that block was left as it was; "
-                "keep check_finite on to refuse such a write whole"
-            )
+            raise self.non_finite(self._tensor_at(first))
+
+    def non_finite(self, tensor: int) -> NonFiniteError:
+        return NonFiniteError(
+            f"tensor {self.layout.names[tensor]!r} of table {self.name!r} was sent NaN or "
+            "infinity, and that block was left as it was; "
+            "keep check_finite on to refuse such a write whole"
+        )
 
     def encoded(self, block: int, slot: Slot) -> bytes:
         """The reverse of `decode`."""
@@ -175,12 +188,14 @@ class DenseShard:
         self.marked.version = min(self.versions, default=0)
         self.marked.steps = self.steps() if with_state else []
 
-    def fetch(self, block: int, deliver: Deliver, *, marked: bool = False) -> None:
+    def fetch(
+        self, block: int, deliver: Deliver, *, marked: bool = False, halved: bool = False
+    ) -> None:
         """Call `deliver(block, version, bytes)`, now or later, with the block as it is now.
 
-        With `marked`, it is the block as it was at the mark.
+        With `marked`, it is the block as it was at the mark. With `halved`, it is bfloat16.
         """
-        version, encode = self.versions[block], self.codec.encode
+        version, encode = self.versions[block], _halve if halved else self.codec.encode
         if marked and (mark := self.marked):
             mark.fetch(0, block, lambda v: deliver(block, mark.version, encode(v)))
         else:
@@ -188,6 +203,16 @@ class DenseShard:
             self._backend.fetch(
                 self.values, start, stop, lambda v: deliver(block, version, encode(v))
             )
+
+    def _unpack(self, block: int, slot: Slot, absent: Collection[int]) -> None:
+        start, stop = (self.shard.offset + edge for edge in self.blocks[block])
+        singles = slot.array(np.dtype(np.float32))[: stop - start]
+        packing.unpack(slot.form, bytes(slot.bytes[: slot.length]), singles)
+        for gap in gaps(self.layout.pieces(start, stop), absent) if absent else ():
+            singles[gap] = 0  # which a sign alone can't say, and a round would add up
+        if self.layout.master != singles.dtype:
+            with np.errstate(invalid="ignore"):
+                slot.array(self.layout.master)[: stop - start] = singles.copy()
 
     def _tensor_at(self, position: int) -> int:
         return self.layout.tensor_at(self.shard.offset + position)

@@ -16,8 +16,8 @@ from aps.rules import RuleSpec
 from aps.store import accumulator, rounds
 from aps.store.accumulator import Tally
 from aps.store.cursor import Cursor
-from aps.store.dense import DenseShard, Update, state_places
-from aps.store.store import Needs, Store
+from aps.store.dense import Update, state_places
+from aps.store.store import Needs, Store, footprint
 from aps.store.table import Table
 
 
@@ -62,9 +62,7 @@ def needs_of(store: Store, description: Description, size: int) -> Needs:
         store.rulebook.build(description.rules),
         isinstance(description.table.consistency, Sync),
     )
-    needs.add(
-        layout, rules, (1 + len(state_places(rules)) + gathers) * size * layout.master.itemsize
-    )
+    needs.add(layout, rules, footprint(layout, size, 1 + len(state_places(rules)) + gathers))
     needs.variants.update(accumulator.variants(layout) if gathers else ())
     return needs
 
@@ -72,12 +70,10 @@ def needs_of(store: Store, description: Description, size: int) -> Needs:
 def revive(store: Store, number: int, description: Description) -> Table:
     """Add the table, ready to serve, with arrays of zeros."""
     declared = m.Declared(number, replace(description.table, first_round=0), 0, description.home)
-    name, layout = declared.table.name, declared.table.layout
-    part = layout.shards(store.servers, description.home)[store.index]
-    table = Table(declared, DenseShard(name, layout, part, store.backend), store.backend)
+    table = store.build(declared)
     rules = store.rulebook.build(description.rules)
     table.shard.set_rules([rules[group] for group in description.groups])
-    table.shard.versions = [description.version] * len(table.shard.blocks)
+    table.shard.versions = [description.version] * len(table.shard.versions)
     table.initialiser, table.own_rules = None, description.own_rules
     store.add(table)
     return table

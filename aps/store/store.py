@@ -12,10 +12,11 @@ from aps.kernels.source import Variant
 from aps.layout import INTEGERS, Layout
 from aps.protocol import messages as m
 from aps.rules import Rule
-from aps.store import accumulator, elastic
+from aps.store import accumulator, elastic, rows
 from aps.store.cursor import Cursor
 from aps.store.cut import Cut
 from aps.store.dense import DenseShard, state_places
+from aps.store.row_table import RowTable
 from aps.store.rulebook import Rulebook, configured, require_same_kinds
 from aps.store.table import Table
 
@@ -33,7 +34,9 @@ class Needs:
     def add(self, layout: Layout, rules: Iterable[Rule], memory: int) -> None:
         self.memory += memory
         self.dtypes.add(layout.dtype)
-        self.variants |= {Variant.of(rule, layout.master) for rule in set(rules)}
+        self.variants |= {Variant.of(r, layout.master, by_row=layout.by_row) for r in set(rules)}
+        if layout.by_row:
+            self.variants.add(rows.assigning(layout))
 
     def change_rules(self, shard: DenseShard, rules: Sequence[Rule]) -> None:
         places = set(state_places(rules)) - set(shard.state)
@@ -44,6 +47,12 @@ class Needs:
             backend.codec(dtype)
         for variant in self.variants:
             backend.kernel(variant)
+
+
+def footprint(layout: Layout, size: int, arrays: int) -> int:
+    """The bytes that a shard of `size` elements takes."""
+    bookkeeping = size // layout.width * rows.BOOKKEEPING if layout.by_row else 0
+    return arrays * size * layout.master.itemsize + bookkeeping
 
 
 class Store:
@@ -69,7 +78,7 @@ class Store:
             # Until the lead has chosen its home, a whole table needs no room.
             size = 0 if change.whole and home is None else self._part(layout, home)
             arrays = 1 + len(state_places(rules)) + isinstance(change.consistency, Sync)
-            needs.add(layout, rules, arrays * size)
+            needs.add(layout, rules, footprint(layout, size, arrays))
             if isinstance(change.consistency, Sync):
                 needs.variants.update(accumulator.variants(layout))
         elif isinstance(change, m.Equip) and change.use == "push":
@@ -113,7 +122,8 @@ class Store:
             case m.Declared():
                 self._declare(event)
             case m.Ready():
-                self._open(self.table(event.table))
+                self.table(event.table).require_initialised()
+                self.table(event.table).initialiser = None
             case m.Dropped() if event.table in self.tables:
                 self.used -= self._named.pop(self.tables.pop(event.table).shard.name).memory
             case m.Ruled():
@@ -133,6 +143,15 @@ class Store:
                 self.cut.mark(event, self.sessions)
             case m.Uncut():
                 self.cut.end()
+
+    def build(self, declared: m.Declared) -> Table:
+        """A table with arrays of zeros, and no rules."""
+        name, layout, backend = declared.table.name, declared.table.layout, self.backend
+        if layout.by_row:
+            place, first = (self.index, self.servers), declared.table.scatter
+            return RowTable(declared, rows.RowShard(name, layout, place, first, backend), backend)
+        part = layout.shards(self.servers, declared.home)[self.index]
+        return Table(declared, DenseShard(name, layout, part, backend), backend)
 
     def add(self, table: Table) -> None:
         self.tables[table.id] = self._named[table.shard.name] = table
@@ -179,20 +198,11 @@ class Store:
         return found
 
     def _declare(self, event: m.Declared) -> None:
-        name, layout = event.table.name, event.table.layout
         self.check(event.table, event.home)
-        part = layout.shards(self.servers, event.home)[self.index]
-        table = Table(event, DenseShard(name, layout, part, self.backend), self.backend)
+        table = self.build(event)
         table.shard.set_rules(self._first_rules(event.table))
         self.add(table)
         self._call_roll(table)
-
-    def _open(self, table: Table) -> None:
-        """Serve a table, but only if its initialiser really did send every block."""
-        cursor = table.cursors.get(table.initialiser or 0)
-        if table.shard.blocks and not (cursor and cursor.sequence > 1 and not cursor.refused):
-            raise ProtocolError(f"table {table.shard.name!r} was never given all its first values")
-        table.initialiser = None
 
     def _call_roll(self, table: Table) -> None:
         if table.rounds and (roster := self.rosters.get(table.group)):
@@ -201,6 +211,8 @@ class Store:
 
     def _check_equipment(self, table: Table, use: str, needs: Needs) -> None:
         name, layout = table.shard.name, table.shard.layout
+        if layout.by_row:
+            raise MismatchError(f"table {name!r} is reached by row, so it can't {use}()")
         if layout.dtype in INTEGERS and not (layout.viewed and use == "average"):
             raise MismatchError(f"table {name!r} is {layout.dtype}, and {use}() needs floats")
         if isinstance(table.mode, Bounded if use == "average" else Sync):
@@ -274,13 +286,12 @@ class Store:
 
     def charge(self, table: Table) -> None:
         arrays = 1 + len(table.shard.state) + bool(table.accumulator)
-        memory = arrays * int(table.shard.values.nbytes)
+        memory = footprint(table.shard.layout, table.shard.shard.size, arrays)
         self.used += memory - table.memory
         table.memory = memory
 
     def _part(self, layout: Layout, home: int | None) -> int:
-        """This server's bytes of one array."""
-        return layout.shards(self.servers, home)[self.index].size * layout.master.itemsize
+        return layout.shards(self.servers, home)[self.index].size
 
     def _of_group(self, group: str) -> list[Table]:
         return [table for table in self.tables.values() if table.group == group]

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from aps.consistency import Async, Bounded, Sync
 from aps.errors import ApsError, ProtocolError
 from aps.kernels.base import Backend, Slot
+from aps.layout import INTEGERS
 from aps.limits import WEIGHTS
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
 from aps.rules import Rule
 from aps.store.accumulator import Accumulator
-from aps.store.cursor import PLAIN, Cursor
+from aps.store.cursor import Cursor
 from aps.store.dense import DenseShard
 from aps.store.elastic import Elastic
 from aps.store.fence import Assignments, Fence
@@ -71,6 +72,20 @@ class Table:
             cursor.terms = terms
             cursor.updates = self.shard.arrange(rules, terms.groups) if rules else ()
             self.shard.isolate(terms.absent)
+
+    def require_block(self, kind: int, block: int, length: int, form: int) -> None:
+        """Raise unless a write may have such a frame."""
+        if block < len(lengths := self.shard.lengths):
+            if not form and length == (0 if kind == SKIP else lengths[block]):
+                return
+            if form and length and kind == GRAD and self.shard.layout.dtype not in INTEGERS:
+                return
+        raise ProtocolError(f"table {self.shard.name!r} has no block {block} of {length} bytes")
+
+    def require_initialised(self) -> None:
+        cursor = self.cursors.get(self.initialiser or 0)
+        if self.shard.blocks and not (cursor and cursor.sequence > 1 and not cursor.refused):
+            raise ProtocolError(f"table {self.shard.name!r} was never given all its first values")
 
     def admits(self, cursor: Cursor, kind: int, block: int) -> bool:
         if self.fence and not self.fence.admits(cursor):
@@ -158,7 +173,7 @@ class Table:
         if slot:
             if cursor.kind == GRAD and cursor.terms.weight is None:
                 self.shard.require_rules()
-            self.shard.decode(cursor.block, slot)
+            self.shard.decode(cursor.block, slot, cursor.terms.absent)
         if accumulator and slot:
             accumulator.check(cursor.block, cursor.terms)
 
@@ -209,5 +224,4 @@ class Table:
             self.shard.versions[cursor.block] += 1
         cursor.block += 1
         if cursor.block == len(self.shard.blocks):
-            cursor.sequence, cursor.block = cursor.sequence + 1, 0
-            cursor.terms, cursor.updates = PLAIN, ()
+            cursor.next_write()

@@ -6,8 +6,9 @@ import torch
 
 from aps.algorithms import Algorithm, Downpour
 from aps.torch.client import Client
+from aps.torch.modules import Embedding, EmbeddingBag
 
-__all__ = ["attach", "load"]
+__all__ = ["Embedding", "EmbeddingBag", "attach", "load"]
 
 EVERY_STEP = Downpour()
 

@@ -10,7 +10,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from aps import blocking, options
-from aps.algorithms import EASGD, Algorithm, Averaging, Downpour, require_algorithm
+from aps.algorithms import (
+    EASGD,
+    Algorithm,
+    Averaging,
+    DiLoCo,
+    Downpour,
+    outer_rule,
+    require_algorithm,
+    streams,
+)
 from aps.binding import Binding, Work
 from aps.blocking.facade import Facade
 from aps.consistency import Async, Bounded, Consistency, Sync
@@ -24,8 +33,9 @@ from aps.rules import Rule
 from aps.session import Session
 from aps.snapshots import change_after
 from aps.torch import groups
+from aps.torch.embeddings import Embeddings
 from aps.torch.inventory import Inventory, first_non_finite
-from aps.torch.local import Local
+from aps.torch.local import Local, Streamed
 from aps.torch.overlap import Overlapped
 from aps.torch.remote import Remote
 from aps.torch.tables import Tables
@@ -60,6 +70,7 @@ class Client(blocking.Client):
             groups.require_reproducible(self._optimizer)
             rule = groups.rules(self._optimizer)[0]
         self._tables = Tables(member, inventory, rule, options.flag("check_finite", check_finite))
+        self._embeddings = Embeddings(model, member, self._optimizer, self._tables.check_finite)
         self._training: Training | None = None
         self._edits: int | None = None  # at the start, until a client with no optimizer transfers
         Facade.__init__(self, _Member(member, self._begin))
@@ -72,8 +83,15 @@ class Client(blocking.Client):
         tables, optimizer = self._tables, self._optimizer
         tables.settle()
         super().start()
+        try:
+            self._embeddings.attach(self._call, self._queue)
+        except BaseException:
+            self._detach()
+            super().stop()
+            raise
         if optimizer and self._algorithm != Downpour():
-            self._training = Local(tables, optimizer, self._call, self._algorithm)
+            local = Streamed if streams(self._algorithm) else Local
+            self._training = local(tables, optimizer, self._call, self._algorithm)
         elif optimizer:
             kind = Overlapped if self._overlap else Remote
             self._training = kind(tables, optimizer, self._call)
@@ -169,6 +187,8 @@ class Client(blocking.Client):
         self._require_fit(session.monitor.joined.consistency)
         tables, optimizer = self._tables, self._optimizer
         trained = groups.trained(optimizer, tables.inventory.tensors) if optimizer else {}
+        if optimizer and isinstance(self._algorithm, DiLoCo):
+            tables.use(outer_rule(self._algorithm, session.monitor.joined.consistency))
         await tables.open(session, trained)
         tables.inventory.watch()
 
@@ -234,6 +254,7 @@ class Client(blocking.Client):
         return sum(t._version for t in self._tables.inventory.tensors.values() if t.requires_grad)
 
     def _detach(self) -> None:
+        self._embeddings.detach()
         if training := self._training:
             self._training = None
             training.detach()

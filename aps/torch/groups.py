@@ -83,5 +83,6 @@ def rules(optimizer: Optimizer) -> list[Rule]:
 def _refusal(what: str, fix: str) -> UsageError:
     return UsageError(
         f"the servers can't reproduce {what}; {fix}, or keep the optimizer here with "
-        "algorithm=aps.Downpour(every=2) or more, aps.EASGD(every) or aps.Averaging(every)"
+        "algorithm=aps.Downpour(every=2) or more, aps.DiLoCo(every), aps.EASGD(every) or "
+        "aps.Averaging(every)"
     )

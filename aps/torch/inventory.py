@@ -17,7 +17,7 @@ class Inventory:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
-        model = model.module if isinstance(model, WRAPPERS) else model
+        model = unwrapped(model)
         self._places = dict(_places(model))
         self.tensors = self._look()
         names = {id(tensor): name for name, tensor in self.tensors.items()}
@@ -77,6 +77,16 @@ class Inventory:
         return [tensor.data_ptr() for tensor in self.tensors.values()]
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    inner: nn.Module = model.module if isinstance(model, WRAPPERS) else model
+    return inner
+
+
+def path(prefix: str, key: str) -> str:
+    """A tensor's name, from its module's and its attribute's."""
+    return ".".join(part for part in (*prefix.split("."), key) if part not in ("", COMPILED))
+
+
 def dtype_of(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
@@ -97,12 +107,11 @@ def _places(model: nn.Module) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
     unseen = {id(value) for value in model.state_dict(keep_vars=True).values()}
     unseen |= set(map(id, model.parameters()))
     for prefix, module in model.named_modules():
-        path = [part for part in prefix.split(".") if part not in ("", COMPILED)]
         own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
         for key, tensor in own:
             if id(tensor) in unseen:
                 unseen.remove(id(tensor))
-                _require_usable(name := ".".join([*path, key]), tensor)
+                _require_usable(name := path(prefix, key), tensor)
                 if tensor.numel():
                     yield name, (module, key)
 

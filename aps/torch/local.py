@@ -1,12 +1,16 @@
 """The algorithms whose optimizer stays here, and meets the servers every few steps."""
 
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
-from aps.algorithms import Algorithm, Averaging, Cadence
+from aps.algorithms import Algorithm, Averaging
+from aps.binding import Work
+from aps.cadence import Cadence
 from aps.consistency import Sync
 from aps.loops import everyone
+from aps.stepper import cadence
 from aps.torch.buffers import share_buffers
 from aps.torch.part import Part
 from aps.torch.tables import Tables
@@ -28,20 +32,27 @@ class Local(Training):
             return
         self._keep_up()
         steps, self._steps, tables = self._steps, 0, self._tables
-        in_step = isinstance(self._algorithm, Averaging) or isinstance(tables.main.mode, Sync)
-        works = [cadence.meet(steps) for cadence in self._cadences.values()]
-        works.append(share_buffers(tables, in_step=in_step))
+        works = self._meeting(steps)
 
         async def meet() -> None:
-            await everyone(work() for work in works)
+            await _together(works)
             await tables.member.wait()
 
         self._call(meet)
+        self._report()
+
+    def _meeting(self, steps: int) -> list[Work[None]]:
+        tables = self._tables
+        in_step = isinstance(self._algorithm, Averaging) or isinstance(tables.main.mode, Sync)
+        works = [each.meet(steps) for each in self._cadences.values()]
+        return [*works, share_buffers(tables, in_step=in_step)]
+
+    def _report(self) -> None:
         if (lr := self._optimizer.param_groups[0].get("lr")) is not None:  # no server knows it
-            tables.member.report({"learning rate": lr})
+            self._tables.member.report({"learning rate": lr})
 
     def forget(self) -> None:
-        self._cadences.clear()  # they measure Downpour's updates from the weights that they met
+        self._cadences.clear()  # they measure local updates from the weights that they met
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._keep_up()
@@ -54,6 +65,9 @@ class Local(Training):
         for part in self._cadences:
             part.diverge()
         self._steps += 1
+        self._count()
+
+    def _count(self) -> None:
         if self._steps == self._algorithm.every:
             self.flush()
 
@@ -62,4 +76,24 @@ class Local(Training):
         for part in self._tables.trained:
             if part not in self._cadences:
                 self._call(self._tables.member.wait)
-                self._cadences[part] = Cadence(part.binding, self._algorithm)
+                self._cadences[part] = cadence(part.binding, self._algorithm)
+
+
+class Streamed(Local):
+    """Each table's fragments take their own turns. No step waits for buffers to be agreed."""
+
+    def _meeting(self, steps: int) -> list[Work[None]]:
+        works = [work for each in self._cadences.values() if (work := each.finish())]
+        return [*works, share_buffers(self._tables, in_step=False)]
+
+    def _count(self) -> None:
+        works = [work for each in self._cadences.values() if (work := each.step())]
+        if not self._steps % self._algorithm.every:
+            works.append(share_buffers(self._tables, in_step=False, copy=True))
+            self._report()
+        if works:
+            self._call(partial(_together, works))
+
+
+async def _together(works: list[Work[None]]) -> None:
+    await everyone(work() for work in works)

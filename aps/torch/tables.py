@@ -35,7 +35,12 @@ class Tables:
         self.parts: dict[str, Part] = {}  # by table, oldest first
         self.trained: list[Part] = []
         self.covered: set[str] = set()  # the tensors of those
-        self._root, self._rules = member.options.group, options.patterns(rule)
+        self._root = member.options.group
+        self.use(rule)
+
+    def use(self, rule: Optimizer | None) -> None:
+        """For the trained tables that are made from now on."""
+        self._rules = options.patterns(rule, self.member.options.workers)
 
     @property
     def main(self) -> Part:

@@ -123,7 +123,7 @@ function showServers(job) {
   });
   const headings = [
     ...["Server", "State", "Device", "Memory", "Load", ...(backups ? ["Backup"] : [])].map((label) => element("th", label)),
-    ...mapped.map((each) => element("th.part", { title: each.name }, each.name, element("small", [each.dtype, ...each.rules].join(" · ")))),
+    ...mapped.map((each) => element("th.part", { title: each.name }, each.name, element("small", [...(each.rows ? [`${whole(each.rows)} rows`] : []), each.dtype, ...each.rules].join(" · ")))),
     rest > 0 && element("th.part", `${whole(rest)} more`),
   ];
   show(byId("servers"), table(headings, rows), spares);

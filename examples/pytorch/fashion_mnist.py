@@ -30,6 +30,9 @@ ALGORITHMS = {
     "easgd": {"algorithm": aps.EASGD(every=4)},
     "averaging": {"algorithm": aps.Averaging(every=8)},
 }
+# MXNet's threshold of 0.5 is for gradients that are summed over a batch, and these are means.
+COMPRESSIONS = {name: name for name in ("fp16", "bf16", "int8", "1bit", "topk")}
+COMPRESSIONS["2bit"] = aps.compression.TwoBit(threshold=0.005)
 
 
 def load(part, folder=DATA):
@@ -85,6 +88,7 @@ def train(model, optimizer, images, labels, batches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="async")
+    parser.add_argument("--compression", choices=COMPRESSIONS)
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
@@ -96,7 +100,8 @@ def main():
     if args.algorithm == "alone":
         train(model, optimizer, images, labels, batches)
     else:
-        with aps.torch.attach(model, optimizer, **ALGORITHMS[args.algorithm]) as ps:
+        options = {"compression": COMPRESSIONS.get(args.compression), **ALGORITHMS[args.algorithm]}
+        with aps.torch.attach(model, optimizer, **options) as ps:
             mine = batches[ps.rank :: ps.num_workers]
             ps.barrier()  # so that the workers' schedules start together
             train(model, optimizer, images, labels, mine)

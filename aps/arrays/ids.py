@@ -1,0 +1,84 @@
+"""Lists of rows as users give them: of any shape and library, in any order, and with repeats."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aps.arrays.adopt import Sides, adopt
+from aps.errors import MismatchError, UsageError
+
+Ids = NDArray[np.int64]
+
+
+def read_ids(given: Any, sides: Sides) -> Ids:
+    """A copy, so the caller's are free at once."""
+    if hasattr(given, "__dlpack_device__") and not isinstance(given, np.ndarray):
+        tensor = adopt(given, "rows", sides)
+        for side in sides.values():
+            side.mark()
+        flat = np.frombuffer(tensor.read(0, math.prod(tensor.shape)), tensor.dtype)
+        given = flat.reshape(tensor.shape)
+    try:
+        ids = np.asarray(given)
+    except (ValueError, TypeError):
+        raise UsageError("rows must be an array of ids, or lists of equal length") from None
+    if ids.size and ids.dtype.kind not in "iu":
+        raise UsageError(
+            f"rows must be integers of at most 64 bits, and these are {ids.dtype}, such as "
+            f"{ids.reshape(-1)[:1].tolist()[0]!r:.60}; convert them, or use flatnonzero for a mask"
+        )
+    return ids.astype(np.int64, order="C")
+
+
+def require_within(ids: Ids, count: int, key: object) -> None:
+    if ids.size and ids.reshape(-1).view(np.uint64).max() >= count:  # which catches negatives too
+        stray = ids[(ids < 0) | (ids >= count)][0]
+        raise MismatchError(
+            f"key {key!r} has rows 0 to {count - 1:,}, so there is no row {stray}; "
+            "check the ids, or make a larger table"
+        )
+
+
+class Distinct:
+    """The distinct ids of a list, ordered by server and then by row."""
+
+    def __init__(self, ids: Ids, servers: int, rows: int) -> None:
+        self._servers, self._most = servers, -(-rows // servers)  # rows on any one
+        keys = ids % servers * self._most + ids // servers if servers > 1 else ids
+        self._order = np.argsort(keys)
+        keys = keys[self._order]
+        self._first = np.ones(ids.size, bool)  # of its id, in that order
+        np.not_equal(keys[1:], keys[:-1], out=self._first[1:])
+        self._keys = keys[self._first]
+        self.size = self._keys.size
+
+    def by_server(self) -> Iterator[tuple[Ids, int]]:
+        """Each one's own numbers for its rows, and where those start among the distinct."""
+        edges = self._keys.searchsorted(np.arange(self._servers + 1) * self._most).tolist()
+        for server in range(self._servers):
+            yield self._keys[edges[server] : edges[server + 1]] - server * self._most, edges[server]
+
+    def sums(self, values: NDArray[Any], exact: np.dtype[Any]) -> NDArray[Any]:
+        """Each one's total, worked out in `exact`. Ids that are listed once cost only a copy."""
+        sums = values.take(self._order[self._first], axis=0)
+        if (repeats := np.flatnonzero(~self._first)).size:
+            owners, starts = np.unique(self._places()[repeats], return_index=True)
+            with np.errstate(all="ignore"):  # a push refuses what isn't finite, in better words
+                more = np.add.reduceat(values[self._order[repeats]].astype(exact), starts)
+                sums[owners] = more + sums[owners].astype(exact)
+        return sums
+
+    def last(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values.take(np.maximum.reduceat(self._order, np.flatnonzero(self._first)), axis=0)
+
+    def spread(self, found: NDArray[Any], out: NDArray[Any]) -> None:
+        """Give each id of the list its row."""
+        places = np.empty_like(self._order)
+        places[self._order] = self._places()
+        found.take(places, axis=0, out=out, mode="clip")  # "raise" would go by way of a copy
+
+    def _places(self) -> Ids:
+        return np.cumsum(self._first, dtype=np.int64) - np.int64(1)

@@ -1,0 +1,35 @@
+"""An algorithm, for a training loop of the user's own."""
+
+from aps.algorithms import Algorithm, require_algorithm, streams
+from aps.binding import Binding
+from aps.cadence import Cadence
+from aps.client import Client
+from aps.errors import UsageError
+from aps.streaming import Streaming
+
+
+def cadence(binding: Binding, algorithm: Algorithm) -> Cadence:
+    require_algorithm(algorithm)
+    return Streaming(binding, algorithm) if streams(algorithm) else Cadence(binding, algorithm)
+
+
+class Stepper:
+    """Runs an algorithm for a started client: call `step()` after each local update."""
+
+    def __init__(self, client: Client, algorithm: Algorithm) -> None:
+        if not isinstance(client, Client):
+            raise UsageError("Stepper takes an aps.Client; there is an aps.blocking.Stepper too")
+        self._client, self._cadence = client, cadence(client._binding, algorithm)
+
+    async def step(self) -> bool:
+        """Count a step, and meet the servers if it is time. Returns whether it was."""
+        if isinstance(self._cadence, Streaming) and self._cadence.travelling:
+            await self._client.ping()
+        if work := self._cadence.step():
+            await work()
+        return self._cadence.met
+
+    async def finish(self) -> None:
+        """Meet the servers now, if any steps have been taken since the last time."""
+        if work := self._cadence.finish():
+            await work()

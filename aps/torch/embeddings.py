@@ -1,0 +1,146 @@
+"""An attached model's embeddings: each is a key of rows, named as torch names its weight."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from aps.coq import Operation
+from aps.errors import UsageError
+from aps.keys.ring import Keyring
+from aps.keys.selection import Selection
+from aps.membership import Membership
+from aps.protocol.frames import ASSIGN, GRAD
+from aps.protocol.messages import Terms
+from aps.rules import Rule
+from aps.torch import groups
+from aps.torch.inventory import dtype_of, path, unwrapped
+from aps.torch.modules import Rows
+from aps.torch.training import Call
+
+PREFETCHES = 8  # kept per module. Past that, the oldest is dropped.
+
+Queue = Callable[[Callable[[], object]], None]  # has the loop make a call, and doesn't wait
+
+
+class Embeddings:
+    def __init__(
+        self, model: nn.Module, member: Membership, optimizer: Optimizer | None, check_finite: bool
+    ) -> None:
+        found = unwrapped(model).named_modules()
+        self._modules = {path(n, "weight"): each for n, each in found if isinstance(each, Rows)}
+        self._member, self._optimizer, self._ring = member, optimizer, Keyring(member, check_finite)
+        self._keys: list[Key] = []
+        self._hook: RemovableHandle | None = None
+        for name, module in self._modules.items():
+            if module._source:
+                raise UsageError(f"embedding {name!r} is attached already; stop() that client")
+            self._rule(name)
+
+    def attach(self, call: Call, queue: Queue) -> None:
+        for name, module in self._modules.items():
+            self._keys.append(key := Key(name, module, self._member, self._ring, call, queue))
+            key.open(self._rule(name))
+            module._source = key
+        if self._optimizer and self._keys:
+            self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._step))
+
+    def detach(self) -> None:
+        while self._keys:
+            self._keys.pop().module._source = None
+        if self._hook:
+            self._hook.remove()
+
+    def _step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        for key in self._keys:
+            taken = key.module._take_gradients()
+            if (
+                taken
+                and not getattr(optimizer, "found_inf", None)
+                and (rule := self._rule(key.name))
+            ):
+                key.push(*taken, rule)
+
+    def _rule(self, name: str) -> Rule | None:
+        """Its own, or else that of its anchor's group at this moment."""
+        module, optimizer = self._modules[name], self._optimizer
+        if module._rule or not optimizer:
+            return module._rule
+        anchor = module._anchor
+        for number, group in enumerate(optimizer.param_groups):
+            if any(param is anchor for param in group["params"]):
+                if type(optimizer) not in groups.RULES:
+                    raise UsageError(
+                        f"the servers can't reproduce {type(optimizer).__name__} for embedding "
+                        f"{name!r}; give it a rule of its own, such as optimizer=aps.Adagrad(0.1)"
+                    )
+                return groups.rules(optimizer)[number]
+        return None
+
+
+class Key:
+    def __init__(
+        self, name: str, module: Rows, member: Membership, ring: Keyring, call: Call, queue: Queue
+    ) -> None:
+        self.name, self.module = name, module
+        self._member, self._ring, self._call, self._queue = member, ring, call, queue
+        self._dtype = module._anchor.dtype
+        self._prefetched: deque[tuple[Tensor, Tensor, list[Operation]]] = deque(maxlen=PREFETCHES)
+        self._equipped: set[tuple[int, tuple[str, ...]]] = set()  # by session and state
+
+    def open(self, rule: Rule | None) -> None:
+        module = self.module
+        shape, dtype = (module.num_embeddings, module.embedding_dim), dtype_of(module._anchor)
+        if self._member.options.readonly:
+            self.pull(torch.tensor([module.num_embeddings - 1]))  # which checks its shape
+        else:
+            self._call(self._ring.init_rows(self.name, shape, dtype, rule, module._scatter))
+
+    def prefetch(self, ids: Tensor) -> None:
+        rows, queued = self._room(ids), list[Operation]()
+        pull = self._ring.call(self._ring.pulls(self.name, rows, ids), 0)
+        self._queue(lambda: queued.append(pull()))
+        self._prefetched.append((ids, rows, queued))
+
+    def pull(self, ids: Tensor) -> Tensor:
+        if not any(torch.equal(ids, each[0]) for each in self._prefetched):
+            self.prefetch(ids)
+        place = next(n for n, each in enumerate(self._prefetched) if torch.equal(ids, each[0]))
+        _, rows, queued = self._prefetched[place]
+        del self._prefetched[place]
+
+        async def arrive() -> None:
+            for operation in queued:
+                await operation
+
+        self._call(arrive)
+        return rows
+
+    def assign(self, ids: Tensor, values: Tensor) -> None:
+        self._prefetched.clear()
+        moves = self._ring.writes(ASSIGN, self.name, torch.as_tensor(values).to(self._dtype), ids)
+
+        async def assign() -> None:
+            await self._ring.call(moves, 0)()
+
+        self._call(assign)
+
+    def push(self, ids: Tensor, gradients: Tensor, rule: Rule) -> None:
+        """Only queues it. The next pull follows it, and the next wait raises its failure."""
+        if (padding := self.module.padding_idx) is not None:
+            ids, gradients = ids[ids != padding], gradients[ids != padding]
+        [move] = self._ring.writes(GRAD, self.name, gradients.to("cpu", self._dtype), ids)
+        assert isinstance(move[2], Selection)
+        if not self.module._rule:
+            move[2].terms, session = Terms(rules=(rule.spec(),), groups=(0,)), self._member.session
+            if session.monitor.error or (session.id, rule.live_state()) not in self._equipped:
+                self._call(partial(self._ring.equip, self.name, rule.spec()))
+                self._equipped.add((self._member.session.id, rule.live_state()))
+        self._queue(self._ring.call([move], 0))
+
+    def _room(self, ids: Tensor) -> Tensor:
+        return torch.empty(len(ids), self.module.embedding_dim, dtype=self._dtype, device="cpu")
