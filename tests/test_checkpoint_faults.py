@@ -181,8 +181,8 @@ async def test_a_folder_in_use_or_of_another_model_is_refused(serve, tmp_path):
 async def test_a_newer_format_is_refused_and_not_passed_over(family, tmp_path):
     await save(tmp_path, 2)
     newest = tmp_path / "checkpoint-000002/manifest.json"
-    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"format": 2}))
-    with pytest.raises(aps.ApsError, match=r"has format 2.*upgrade aps"):
+    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"format": 3}))
+    with pytest.raises(aps.ApsError, match=r"has format 3.*upgrade aps"):
         await server_process(family, f"--checkpoint-dir={tmp_path}")
 
 

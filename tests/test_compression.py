@@ -117,7 +117,7 @@ async def test_fewer_bytes_go_and_nothing_is_lost(serve, device, name):
 @pytest.mark.usefixtures("transport")
 async def test_a_resend_repeats_its_bytes(serve, proxy):
     job, size, rng = await serve(), 24 * BLOCK, random.Random(0)
-    link = await proxy(job.address, lifetime=lambda: rng.uniform(1e6, 6e6))
+    link = await proxy(job.address, lifetime=lambda: rng.randrange(2**20, 2**23))
     options = {"compression": "int8", "pull_dtype": "bfloat16", **ADD}
     params, grad = {"calm": zeros(size), "rough": zeros(size)}, noise(size)
     for (table, param), address in zip(params.items(), (job.address, link.address), strict=True):

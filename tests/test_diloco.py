@@ -97,7 +97,7 @@ async def test_fragments_take_turns_and_steps_go_on_meanwhile(serve, proxy):
     await stepper.step()
     assert param[::BLOCK].tolist() == [6, 8, 6, 8]
     await stepper.finish()
-    assert param[::BLOCK].tolist() == [4, 6, 4, 6]
+    assert param[::BLOCK].tolist() == [4, 4, 4, 4]  # half of each of the 8 steps
 
 
 async def test_a_joiner_sends_the_fragment_that_the_others_send(serve):

@@ -1,3 +1,4 @@
+import importlib
 import re
 from pathlib import Path
 
@@ -33,22 +34,34 @@ def test_cpu_kernels_are_vectorised_in_single_precision(rule):
     assert not re.search(r"fpext <\d+ x float>", code)
 
 
-@pytest.mark.parametrize("rule", EVERY_RULE, ids=lambda rule: rule.kind)
-def test_every_rule_compiles_for_a_gpu(rule):
-    cupy = pytest.importorskip("cupy", reason="CuPy is for Linux only")
-    from cuda.pathfinder import find_nvidia_header_directory
+@pytest.fixture
+def cuda():
+    pytest.importorskip("cupy", reason="CuPy is for Linux only")
+    return importlib.import_module("aps.kernels.cuda_source")
 
-    from aps.kernels.cuda_source import KERNEL_NAME, transpile
+
+def has_a_kernel(source, options=()):
+    import cupy
+    from cuda.pathfinder import find_nvidia_header_directory
 
     ours = Path(cupy.__file__).parent / "_core/include"
     folders = [ours, *(ours / "cupy/_cccl").iterdir(), find_nvidia_header_directory("cudart")]
+    options += ("-arch=sm_90", "--device-as-default-execution-space")
+    program = cupy.cuda.compiler._NVRTCProgram(source, method="cubin")
+    binary, _ = program.compile((*options, *(f"-I{folder}" for folder in folders)))
+    return binary.startswith(b"\x7fELF") and b".text.update" in binary
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE, ids=lambda rule: rule.kind)
+def test_every_rule_compiles_for_a_gpu(cuda, rule):
     for dtype in "float32", "int64" if rule.takes_integers else "float64":
-        source, options = transpile(Variant.of(rule, np.dtype(dtype)))
-        options += ("-arch=sm_90", "--device-as-default-execution-space")
-        program = cupy.cuda.compiler._NVRTCProgram(source, method="cubin")
-        binary, _ = program.compile((*options, *(f"-I{folder}" for folder in folders)))
-        assert binary.startswith(b"\x7fELF")
-        assert f".text.{KERNEL_NAME}".encode() in binary
+        assert has_a_kernel(*cuda.transpile(Variant.of(rule, np.dtype(dtype))))
+
+
+@pytest.mark.parametrize("rule", [aps.Assign(), aps.SGD(), aps.Adam()], ids=lambda rule: rule.kind)
+def test_the_kernels_for_rows_compile_for_a_gpu(cuda, rule):
+    assert has_a_kernel(*cuda.transpile(Variant.of(rule, FLOAT32, by_row=True)))
+    assert has_a_kernel(cuda.gather_source(FLOAT32))
 
 
 def test_a_rule_must_return_all_its_state():

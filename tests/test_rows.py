@@ -147,7 +147,9 @@ async def test_a_server_checks_the_rows_that_it_is_sent(serve, rows):
         async with wire(job.address) as data:
             await data.greet("data", session.id)
             data.send(pack(OPEN, 0, 1, 0, 0, 0, 0))
-            (*_, sequence, _, _, _), _ = await data.receive()
+            while isinstance(ack := await data.receive(), Refused):  # the last one, said again
+                pass
+            sequence = ack[0][3]
             data.send(pack(GRAD, 0, 1, sequence, 0, len(body), 0) + body)
             assert isinstance(await data.receive(), Refused)
             data.send(last)
@@ -158,7 +160,7 @@ async def test_a_server_checks_the_rows_that_it_is_sent(serve, rows):
 @pytest.mark.usefixtures("transport")
 async def test_transfers_of_many_blocks_are_exact_across_broken_connections(serve, proxy):
     job, count, rng = await serve(2), 5 * WINDOW * 1024, random.Random(0)
-    links = [await proxy(a, lifetime=lambda: rng.uniform(2e6, 2e7)) for a in job.addresses]
+    links = [await proxy(a, lifetime=lambda: rng.randrange(2**21, 2**24)) for a in job.addresses]
     store = await job.store(address=[link.address for link in links])
     await store.init_rows("t", (count, 64), aps.Add(), std=0)
     ids = np.random.default_rng(0).permutation(count)
@@ -260,7 +262,7 @@ async def test_a_spare_that_caught_up_takes_over_rows_and_their_step_counts(flee
             await store.push("t", grads, rows=ids)
             if step < 2:
                 await job.strike(0)
-                await job.add(1 - step)
+                await job.add(1)
         assert (await everything(store, 40_000) == await everything(reference, 40_000)).all()
 
 

@@ -63,11 +63,15 @@ class Distinct:
 
     def sums(self, values: NDArray[Any], exact: np.dtype[Any]) -> NDArray[Any]:
         """Each one's total, worked out in `exact`. Ids that are listed once cost only a copy."""
-        sums = values.take(self._order[self._first], axis=0)
+        order = self._order
         if (repeats := np.flatnonzero(~self._first)).size:
+            # Terms go in the list's order, whatever the servers. A stable sort is ten times slower.
+            order = np.sort(self._places() * order.size + order) % order.size
+        sums = values.take(order[self._first], axis=0)
+        if repeats.size:
             owners, starts = np.unique(self._places()[repeats], return_index=True)
             with np.errstate(all="ignore"):  # a push refuses what isn't finite, in better words
-                more = np.add.reduceat(values[self._order[repeats]].astype(exact), starts)
+                more = np.add.reduceat(values[order[repeats]].astype(exact), starts)
                 sums[owners] = more + sums[owners].astype(exact)
         return sums
 
