@@ -184,6 +184,7 @@ class Lane:
         ):
             header = pack(GRAD, feedback.form, table, sequence, block, len(packed), seen)
             stream.push(header, [memoryview(packed)], len(packed), False)
+            stream.flush()  # however small it is, since the next takes a while to pack
             return
         length = self._lengths[block]
         header = pack(write.kind, 0, table, sequence, block, length, seen)

@@ -29,6 +29,7 @@ class Job:
     round_trip: float = 0.0
     core: float = 1.2e9  # bytes of gradient that one server takes per second, and answers
     fixed: float = 60e-6  # seconds that a worker and a server each spend on one shard's transfer
+    together: bool = False  # all workers send at the same moment, as they do under Sync
 
     @property
     def alone(self):
@@ -46,15 +47,20 @@ class Job:
     def period(self):
         """Seconds from one of a worker's steps to its next.
 
-        Workers queue for the servers at times of their own, so this is the mean-value analysis of
-        a closed network with one shared station.
+        For workers that send at times of their own, it is the mean-value analysis of a closed
+        network with one shared station.
         """
+        if self.together:
+            return max(self.alone, self.compute + self.round_trip + self.workers * self.service)
         queued, period = 0.0, self.alone
         for workers in range(1, self.workers + 1):
             busy = self.service * (1 + queued)
             period = max(self.alone, self.alone - self.service + busy)
             queued = workers * busy / period
         return period
+
+    def both_ways(self):
+        return replace(self, together=False), replace(self, together=True)
 
     def enough_servers(self, slack=1.25):
         """The fewest that keep a worker within `slack` times its period alone, if any number do."""
@@ -66,11 +72,15 @@ class Job:
 @app.command()
 def servers(size: int, megabits: float, workers: int, compute: float, round_trip: float = 0.0):
     """How many servers a job needs. COMPUTE is a worker's seconds per step."""
-    job = Job(size, megabits, workers, compute=compute, round_trip=round_trip)
-    if not (count := job.enough_servers()):
-        sys.exit("no number of servers is enough; meet less often, or send fewer bytes")
-    period = replace(job, servers=count).period
-    print(f"{count} servers: a step every {period:.3g} s, and {job.alone:.3g} s at best")
+    if min(size, megabits, workers) <= 0 or min(compute, round_trip) < 0:
+        sys.exit("the size, the link and the workers must be above 0, and the times at least 0")
+    for job in Job(size, megabits, workers, 1, compute, round_trip).both_ways():
+        print("in step:" if job.together else "spread out:", end=" ")
+        if count := job.enough_servers():
+            period = replace(job, servers=count).period
+            print(f"{count} servers, for a step every {period:.3g} s ({job.alone:.3g} s alone)")
+        else:
+            print("no number of servers is enough; meet less often, or send fewer bytes")
 
 
 @app.command()
@@ -80,8 +90,8 @@ def table():
     print("|---" * (3 + len(WORKERS)) + "|")
     settings = (1_000_000, 25_000_000), (1_000, 10_000), (0.1, 1.0, 10.0)
     for size, megabits, compute in itertools.product(*settings):
-        counts = [Job(size, megabits, w, compute=compute).enough_servers() for w in WORKERS]
-        cells = " | ".join(str(count or "none") for count in counts)
+        pairs = (Job(size, megabits, w, compute=compute).both_ways() for w in WORKERS)
+        cells = " | ".join(", ".join(str(j.enough_servers() or "none") for j in p) for p in pairs)
         print(f"| {size:,} | {megabits // 1000} Gbit/s | {compute:g} s | {cells} |")
 
 
@@ -95,13 +105,13 @@ def check(seconds: float = 6.0):
     ]
     jobs += [replace(base, workers=8, servers=s, compute=0.5) for s in (1, 2, 4)]
     jobs += [Job(5_000_000, 1000, 1), Job(5_000_000, 1000, 2), Job(262_144, 100, 16, 2, 1.0)]
-    print("| Elements | Mbit/s | Computation | Workers | Servers | Model | Measured | Ratio |")
+    print("| Elements | Mbit/s | Computation | Workers | Servers | Spread out | In step | Real |")
     print("|---" * 8 + "|")
     for job in jobs:
-        measured = run(job, seconds)
+        periods = *(each.period for each in job.both_ways()), run(job, seconds)
         row = [f"{job.size:,}", f"{job.megabits:,}", f"{job.compute:g} s", job.workers, job.servers]
-        row += [f"{1e3 * period:,.0f} ms" for period in (job.period, measured)]
-        print("|", *(f"{cell} |" for cell in row), f"{measured / job.period:.2f} |", flush=True)
+        row += [f"{1e3 * period:,.0f} ms" for period in periods]
+        print("|", *(f"{cell} |" for cell in row), flush=True)
 
 
 def run(job, seconds):

@@ -1,9 +1,9 @@
 """Tables of rows, for docs/performance.md. Linux only, and needs root."""
 
 import os
+import signal
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,8 @@ from aps.processes import Family
 
 PEERS = Path(__file__).parent / "peers"
 # One thread each, and glibc keeps what they free, which is how they run fastest.
-TUNING = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+TUNING = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+TUNING |= {"MALLOC_ARENA_MAX": "1", "TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
 
 app = typer.Typer(add_completion=False)
 
@@ -31,8 +32,8 @@ def ours(stand, rows, transport):
         await kv.pull(rows, out, rows=ids)
         await kv.push(rows, grads, rows=ids)
 
-    loop = stand.runner.get_loop()
-    return partial(median_ms, lambda ids: loop.run_until_complete(step(ids)), batches(rows))
+    inputs = batches(rows)
+    return lambda: stand.run(median_ms(step, inputs))
 
 
 def theirs(family, *command):
@@ -41,8 +42,11 @@ def theirs(family, *command):
     assert peer.stdout.readline()
 
     def turn():
+        os.killpg(peer.pid, signal.SIGCONT)
         print("go", file=peer.stdin)
-        return float(peer.stdout.readline())
+        milliseconds = float(peer.stdout.readline())
+        os.killpg(peer.pid, signal.SIGSTOP)  # its threads poll, which would slow the next turn
+        return milliseconds
 
     return turn
 
@@ -61,7 +65,8 @@ def peers(mxnet_python: Path, rows: int = 10_000_000):
         for name, (transport, command) in rivals.items():
             with Family(grace=0) as family:
                 turns = {f"aps, {transport}": ours(stand, rows, transport)}
-                side_by_side(f"{rows:,} rows", turns | {name: theirs(family, *command)}, "ms")
+                turns[name] = theirs(family, *command)
+                side_by_side(f"{rows:,} rows", turns, "ms", rounds=15)
 
 
 @app.command()
@@ -72,7 +77,7 @@ def scale(rows: int = 10_000_000):
         memory = psutil.Process(cluster.pids[0]).memory_info().rss
         print(f"the server holds {memory / (2 * 4 * rows * WIDTH):.3f} x the values and state")
         turns = {f"{rows // 10:,}": ours(stand, rows // 10, "tcp"), f"{rows:,}": large}
-        side_by_side("rows", turns, "ms", rounds=5)
+        side_by_side("rows", turns, "ms", rounds=15)
 
 
 if __name__ == "__main__":

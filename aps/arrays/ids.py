@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aps import limits
 from aps.arrays.adopt import Sides, adopt
 from aps.errors import MismatchError, UsageError
 
@@ -48,8 +49,11 @@ class Distinct:
     def __init__(self, ids: Ids, servers: int, rows: int) -> None:
         self._servers, self._most = servers, -(-rows // servers)  # rows on any one
         keys = ids % servers * self._most + ids // servers if servers > 1 else ids
-        self._order = np.argsort(keys)
-        keys = keys[self._order]
+        # With its position in its low bits, a key sorts stably, and faster than by argsort.
+        bits = 62 - rows.bit_length()
+        limits.at_most(ids.size, 2**bits, "ids in one call", "make several calls")
+        keys = np.sort(keys << bits | np.arange(ids.size))
+        self._order, keys = keys & (2**bits - 1), keys >> bits
         self._first = np.ones(ids.size, bool)  # of its id, in that order
         np.not_equal(keys[1:], keys[:-1], out=self._first[1:])
         self._keys = keys[self._first]
@@ -63,15 +67,11 @@ class Distinct:
 
     def sums(self, values: NDArray[Any], exact: np.dtype[Any]) -> NDArray[Any]:
         """Each one's total, worked out in `exact`. Ids that are listed once cost only a copy."""
-        order = self._order
+        sums = values.take(self._order[self._first], axis=0)
         if (repeats := np.flatnonzero(~self._first)).size:
-            # Terms go in the list's order, whatever the servers. A stable sort is ten times slower.
-            order = np.sort(self._places() * order.size + order) % order.size
-        sums = values.take(order[self._first], axis=0)
-        if repeats.size:
             owners, starts = np.unique(self._places()[repeats], return_index=True)
             with np.errstate(all="ignore"):  # a push refuses what isn't finite, in better words
-                more = np.add.reduceat(values[order[repeats]].astype(exact), starts)
+                more = np.add.reduceat(values[self._order[repeats]].astype(exact), starts)
                 sums[owners] = more + sums[owners].astype(exact)
         return sums
 

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
-from aps.kernels.jit import compiled, inlined, vector
+from aps.kernels.jit import compiled, inlined, prefetch, vector
 from aps.kernels.source import Variant, formula_source
 from aps.limits import LARGEST_BLOCK
 
 CACHE_LINE = 64
+AHEAD = 8  # rows, that a kernel asks memory for before it needs them
+AHEAD_BYTES = 512  # of each. The processor follows a longer row by itself.
 
 
 class CpuBackend(Backend):
@@ -87,15 +89,14 @@ class CpuBackend(Backend):
 
     def _compile(self, variant: Variant) -> Kernel:
         names: dict[str, Any] = variant.names() | {"__name__": __name__, "_index": np.uint64}
-        source = formula_source(variant) + (_row_source if variant.by_row else _loop_source)(
-            variant
-        )
+        loop = _row_source if variant.by_row else _loop_source
+        source = formula_source(variant) + loop(variant)
         # numba files its cache by function name, beside the rule's own module.
         digest = hashlib.sha256(repr((source, names)).encode()).hexdigest()[:16]
         exec(compile(source, inspect.getfile(variant.formula), "exec"), names)
         for name in ("_formula", "_kernel"):
             names[name].__qualname__ += f"_{digest}"
-        names["_formula"] = inlined(names["_formula"])
+        names.update(_formula=inlined(names["_formula"]), _prefetch=prefetch)
         array = vector(variant.dtype)
         if variant.by_row:
             types = [array, array, vector(np.int64), vector(np.uint32), numba.int64]
@@ -128,9 +129,14 @@ def _loop_source(variant: Variant) -> str:
 def _row_source(variant: Variant) -> str:
     """The same for rows. Here it is unsigned indices that can't be negative."""
     arguments, call, outputs = _element(variant, "_ours + _i", "_theirs + _i")
+    reach, line = (size // variant.dtype.itemsize for size in (AHEAD_BYTES, CACHE_LINE))
+    hints = "; ".join(f"_prefetch({name}, _soon + _j)" for name in ("_values", *variant.live))
     return (
         f"def _kernel(_values, _grad, _rows, _steps, _width, {arguments}):\n"
         f"    for _row in range(_rows.size):\n"
+        f"        _soon = _rows[min(_row + {AHEAD}, _rows.size - 1)] * _width\n"
+        f"        for _j in range(0, min(_width, {reach}), {line}):\n"
+        f"            {hints}\n"
         f"        _ours, _theirs = _index(_rows[_row] * _width), _index(_row * _width)\n"
         f"        step = 1.0 * _steps[_row]\n"
         f"        for _i in range(_index(_width)):\n"

@@ -5,10 +5,27 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 # Without error_model, each division is checked for zero and nothing vectorises. fastmath stays
 # off, since it lets the compiler assume that there is no NaN.
 inlined = numba.njit(error_model="numpy", forceinline=True)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Have an element brought into cache. It is only a hint, so any index is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)
+        place = builder.bitcast(builder.gep(data, [arguments[1]]), byte)
+        builder.call(hint, [place, word(0), word(3), word(1)])  # to read, to keep, and as data
+
+    return numba.void(array, index), emit
 
 
 def vector(dtype: Any) -> Any:

@@ -5,29 +5,36 @@ import os
 import sys
 
 import numpy as np
-from rows_workload import BATCH, LR, WIDTH, batches, serve_turns
+from rows_workload import LR, WIDTH, batches, serve_turns
 
 
 def main(rows):
     os.environ.update(DMLC_PS_ROOT_URI="127.0.0.1", DMLC_PS_ROOT_PORT="9091")
     os.environ.update(DMLC_NODE_HOST="127.0.0.1", DMLC_NUM_SERVER="1", DMLC_NUM_WORKER="1")
-    os.environ["DMLC_ROLE"] = "scheduler" if not os.fork() else "worker" if os.fork() else "server"
+    os.environ["DMLC_ROLE"] = next((r for r in ("scheduler", "server") if not os.fork()), "worker")
     mx = importlib.import_module("mxnet")  # in the other two roles, this serves and then exits
     store = mx.kv.create("dist_async")
     store.set_optimizer(mx.optimizer.AdaGrad(learning_rate=LR))
-    store.init(0, mx.nd.full((rows, WIDTH), 0.01).tostype("row_sparse"))
-    out = mx.nd.sparse.zeros("row_sparse", (rows, WIDTH))
-    values = mx.nd.random.normal(shape=(BATCH, WIDTH))
+    keys = list(range(1 + 4 * rows * WIDTH // 2**31))  # a key of 2 GiB crashes its server
+    shape = rows // len(keys), WIDTH
+    for key in keys:
+        store.init(key, mx.nd.full(shape, 0.01).tostype("row_sparse"))
+    outs = [mx.nd.sparse.zeros("row_sparse", shape) for _ in keys]
 
-    def step(grad):
-        store.row_sparse_pull(0, out=out, row_ids=grad.indices)
-        out.wait_to_read()
-        store.push(0, grad)
+    def gradients(ids):
+        """They need sorted ids, and get them free of charge."""
+        parts = (np.sort(ids[ids % len(keys) == key] // len(keys)) for key in keys)
+        pairs = ((mx.nd.random.normal(shape=(part.size, WIDTH)), part) for part in parts)
+        grads = [mx.nd.sparse.row_sparse_array(pair, shape) for pair in pairs]
+        return grads, [grad.indices for grad in grads]
+
+    async def step(batch):
+        store.row_sparse_pull(keys, out=outs, row_ids=batch[1])
+        mx.nd.waitall()
+        store.push(keys, batch[0])
         mx.nd.waitall()
 
-    # Its gradients need sorted ids, and get them free of charge.
-    make = mx.nd.sparse.row_sparse_array
-    serve_turns(step, [make((values, np.sort(ids)), (rows, WIDTH)) for ids in batches(rows)])
+    serve_turns(step, list(map(gradients, batches(rows))))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What `rows.py` and its peers time: pull a batch's rows, and then push their gradients."""
 
+import asyncio
 import itertools
 import time
 
@@ -14,12 +15,12 @@ def batches(rows):
     return [rng.choice(rows, BATCH, replace=False) for _ in range(256)]
 
 
-def median_ms(step, inputs, seconds=2):
+async def median_ms(step, inputs, seconds=0.5):
     for each in inputs[:8]:
-        step(each)
+        await step(each)
     stamps = [time.perf_counter()]
     for each in itertools.cycle(inputs):
-        step(each)
+        await step(each)
         stamps.append(time.perf_counter())
         if stamps[-1] - stamps[0] > seconds:
             return 1e3 * float(np.median(np.diff(stamps)))
@@ -30,4 +31,4 @@ def serve_turns(step, inputs):
     """Answer each line of input with a timing."""
     print("ready", flush=True)
     while input():
-        print(median_ms(step, inputs), flush=True)
+        print(asyncio.run(median_ms(step, inputs)), flush=True)

@@ -27,11 +27,12 @@ def main(rows, transport, port):
     if not rank:
         table.update(weight=torch.full((rows, WIDTH), 0.01), sums=torch.zeros(rows, WIDTH))
     tcp = {"_transports": ["uv"], "_channels": ["basic"]} if transport == "tcp" else {}
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}", **tcp)
+    store = f"tcp://127.0.0.1:{port}"
+    options = rpc.TensorPipeRpcBackendOptions(init_method=store, num_worker_threads=1, **tcp)
     rpc.init_rpc(("server", "worker")[rank], rank=rank, world_size=2, rpc_backend_options=options)
     grads = torch.randn(BATCH, WIDTH)
 
-    def step(ids):
+    async def step(ids):
         rpc.rpc_sync("server", pull, (ids,))
         rpc.rpc_sync("server", push, (ids, grads))
 
