@@ -28,16 +28,13 @@ import language_model as example
 
 app = typer.Typer(add_completion=False)
 WORKERS, POINTS = 2, 25
-THIN = {"compression": "int8", "pull_dtype": "bfloat16"}
 SYSTEMS = {
     "Sync": {"consistency": aps.Sync()},
-    "DiLoCo, Sync": {"algorithm": aps.DiLoCo(example.EVERY), "consistency": aps.Sync(), **THIN},
-    "DiLoCo, Async": {"algorithm": aps.DiLoCo(example.EVERY), **THIN},
-    "DiLoCo, Sync, 4 fragments": {
-        "algorithm": aps.DiLoCo(example.EVERY, fragments=4), "consistency": aps.Sync(), **THIN
-    },
+    "DiLoCo, Sync": example.diloco(sync=True),
+    "DiLoCo, Async": example.diloco(sync=False),
+    "DiLoCo, Sync, 4 fragments": example.diloco(sync=True, fragments=4),
     "DDP": None,
-}  # fmt: skip
+}
 
 
 @app.command()

@@ -21,7 +21,7 @@ import aps
 import aps.torch
 
 WIDTH, LAYERS, CONTEXT, BATCH = 128, 3, 32, 8
-LR, EVERY = 2e-3, 40
+LR, EVERY = 3e-3, 40
 
 
 class Transformer(nn.Module):
@@ -44,6 +44,17 @@ class Transformer(nn.Module):
         for layer in self.layers:
             x = layer(x, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(x).flatten(0, 1), passages[:, 1:].flatten())
+
+
+def diloco(sync, fragments=1):
+    """The default momentum of 0.9 overshoots in a run of so few meetings."""
+    outer = aps.SGD(1.0, 0.3, nesterov=True) if sync else aps.DelayedNesterov(1.0, 0.3)
+    return {
+        "algorithm": aps.DiLoCo(EVERY, outer=outer, fragments=fragments),
+        "consistency": aps.Sync() if sync else aps.Async(),
+        "compression": "int8",
+        "pull_dtype": "bfloat16",
+    }
 
 
 def load(path=None):
@@ -85,14 +96,7 @@ def main():
     text, held_out = load(args.text)
     model = Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)
-    with aps.torch.attach(
-        model,
-        optimizer,
-        algorithm=aps.DiLoCo(EVERY, fragments=args.fragments),
-        consistency=aps.Sync() if args.sync else aps.Async(),
-        compression="int8",
-        pull_dtype="bfloat16",
-    ) as ps:
+    with aps.torch.attach(model, optimizer, **diloco(args.sync, args.fragments)) as ps:
         print(f"starting at version {ps.version}, with loss {validate(model, held_out):.3f}")
         doomed = ps.rank == 1 and os.environ.get("APS_RESTARTS", "0") == "0"
         for order in ps.controller(aps.Plan(1, args.batches, batches_per_order=EVERY)):
