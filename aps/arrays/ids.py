@@ -67,7 +67,7 @@ class Distinct:
 
     def sums(self, values: NDArray[Any], exact: np.dtype[Any]) -> NDArray[Any]:
         """Each one's total, worked out in `exact`. Ids that are listed once cost only a copy."""
-        sums = values.take(self._order[self._first], axis=0)
+        sums: NDArray[Any] = values.take(self._order[self._first], axis=0)
         if (repeats := np.flatnonzero(~self._first)).size:
             owners, starts = np.unique(self._places()[repeats], return_index=True)
             with np.errstate(all="ignore"):  # a push refuses what isn't finite, in better words
