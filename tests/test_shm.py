@@ -10,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
@@ -128,6 +129,32 @@ async def test_a_false_count_in_a_ring_troubles_only_its_own_connection(serve, c
     for _ in range(3):
         await honest.step()
     assert (param == 3).all()
+
+
+async def test_a_spoilt_count_is_put_right(serve):
+    ps = await (await serve()).join(
+        param := zeros(12 * BLOCK), ones(12 * BLOCK), optimizer=aps.Add()
+    )
+    reader = streams(ps)[0]._in
+    reader.give_back = lambda: setattr(reader, "_count", reader._count + 1)
+    await ps.step()
+    assert (param == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+async def test_blocks_of_which_half_has_no_gradient_come_back_whole(serve, dtype):
+    param = {f"{n:02}": np.ones(BLOCK // 2, dtype) for n in range(32)}
+    grad = {name: param[name].copy() if int(name) % 2 else None for name in param}
+    ps = await (await serve()).join(param, grad, optimizer=aps.Add())
+    for step in range(1, 6):
+        await ps.step()
+        assert all((param[name] == 1 + step * (int(name) % 2)).all() for name in param)
+
+
+def test_zeros_is_numpys_where_files_may_not_grow():
+    program = "import aps; print(aps.zeros(10**6).sum())"
+    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", sys.executable, "-Bc", program]
+    assert subprocess.check_output(limited, text=True) == "0.0\n"
 
 
 async def test_a_block_that_is_read_after_its_client_has_hung_up_is_dropped(family):

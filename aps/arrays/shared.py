@@ -6,6 +6,7 @@ doesn't limit it, and it goes with the last process that holds it.
 """
 
 import bisect
+import contextlib
 import fcntl
 import math
 import mmap
@@ -18,7 +19,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from aps import libc, limits
-from aps.errors import LimitError, UsageError
+from aps.errors import UsageError
 from aps.layout import numpy_dtype
 
 SUPPORTED = hasattr(os, "memfd_create")
@@ -28,6 +29,7 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[A
     """Like `numpy.zeros`, in memory that servers on this host can map."""
     sides = tuple(shape) if isinstance(shape, Sequence) else np.ravel(shape).tolist()
     sides = [limits.whole("a dimension", side, 0) for side in sides]
+    limits.at_most(len(sides), limits.DIMENSIONS, "dimensions", "use fewer")
     try:
         element = numpy_dtype(dtype if dtype == "bfloat16" else np.dtype(dtype).name)  # type: ignore[arg-type]
     except TypeError:
@@ -35,20 +37,21 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[A
     size = math.prod(sides) * element.itemsize
     memory = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
     limits.at_most(size, memory, "bytes in an array", "that is all of this machine's memory")
-    if not (SUPPORTED and size):
-        return np.zeros(sides, element)
-    try:
-        return arena.allocate(size).view(element).reshape(sides)
-    except OSError as error:
-        fix = "use fewer and smaller arrays, or numpy.zeros"
-        raise LimitError(f"can't map {size:,} more bytes ({error.strerror}); {fix}") from None
+    if SUPPORTED and size:
+        with contextlib.suppress(OSError):  # as under `ulimit -f`; any array will do for a client
+            return arena.allocate(size).view(element).reshape(sides)
+    return np.zeros(sides, element)
 
 
 def sealed(name: str, size: int) -> int:
     """A new file of zeros. It can never shrink, so whoever maps it is safe from SIGBUS."""
     file = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(file, size)
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    try:
+        os.ftruncate(file, size)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    except OSError:
+        os.close(file)
+        raise
     return file
 
 

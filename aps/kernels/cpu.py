@@ -42,7 +42,9 @@ class CpuBackend(Backend):
     ) -> None:
         grad, echo = slot.array(values.dtype), slot.echo
         # The kernel has each new value in a register, so a pull's copy then costs no second pass.
-        if echo and len(echo) == sum(run.stop - run.start for run in launches) * grad.itemsize:
+        # That needs the wire to carry the shard's own dtype, and every element to be updated.
+        updated = sum(run.stop - run.start for run in launches)
+        if echo and len(echo) // grad.itemsize == updated == stop - start:
             self.apply(values, start, grad, launches, np.frombuffer(echo, values.dtype))
             slot.echoed = True
         else:

@@ -50,3 +50,6 @@ class Reader(End):
 
     def give_back(self) -> None:
         self._taken[0] = self._count = self._count + 1
+
+    def publish(self) -> None:
+        self._taken[0] = self._count

@@ -8,7 +8,6 @@ The other process may change that memory at any moment, so a block is copied out
 looks at it.
 """
 
-import contextlib
 import fcntl
 import itertools
 import mmap
@@ -92,7 +91,7 @@ class SharedStream(Stream):
         self.parser.on_carrier = self._on_carrier
         self._out, self._in = Writer(memory.outbound), Reader(memory.inbound)
         self._arena = memory.arena
-        self._arrays = memoryview(b"")  # as much of the arena as there was, when last mapped
+        self._arrays = memoryview(b"")  # the start of the arena, as far as blocks have needed
         self._hang_up = select.poll()
         self._hang_up.register(sock, select.POLLRDHUP)
 
@@ -150,6 +149,7 @@ class SharedStream(Stream):
                 raise ConnectionResetError("the connection was closed")
             self.parser.receiver.on_frame(inner)
         elif kind == NUDGE:
+            self._in.publish()  # in case a stray write has spoilt the count
             self.write(pack(ROOM, 0, 0, 0, 0, 0, 0))
         elif kind == ROOM:
             self._unblock()
@@ -158,9 +158,14 @@ class SharedStream(Stream):
 
     def _extent(self, offset: int, length: int) -> memoryview:
         if offset + length > len(self._arrays) and self._arena is not None:
-            with contextlib.suppress(OSError):
-                size = os.fstat(self._arena).st_size
+            size = min(os.fstat(self._arena).st_size, 2 * (offset + length))
+            try:
                 self._arrays = libc.mapped(self._arena, 0, size, writable=False).data
+            except OSError as error:
+                raise ProtocolError(
+                    f"the server can't map {size:,} bytes of this client's ({error.strerror}); "
+                    'use transport="tcp"'
+                ) from None
         if offset + length > len(self._arrays):
-            raise ProtocolError("a block lies outside the shared memory that can be mapped")
+            raise ProtocolError("a block lies outside the shared memory")
         return self._arrays[offset : offset + length]
