@@ -178,6 +178,13 @@ def test_when_one_of_several_processes_dies_the_command_fails(family):
     assert all(map(gone, servers))
 
 
+def test_when_one_of_several_processes_is_stopped_the_others_go_too(family):
+    supervisor, _, servers = several(family)
+    servers[1].terminate()
+    assert supervisor.wait(60 * MOMENT) == 0
+    assert all(map(gone, servers))
+
+
 def test_servers_take_the_gpus_in_turn_and_ports_upward(fake_gpu, monkeypatch):
     monkeypatch.setattr("aps.kernels.cuda.count_gpus", lambda name: 2)
     given = dict.fromkeys([*ALIKE, "insecure", "exit_when_done", "plugin"])

@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import sys
-import threading
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,6 +19,7 @@ from aps.cli import server_options as option
 from aps.errors import ApsError, UsageError
 from aps.kernels.devices import expand
 from aps.processes import (
+    GRACE_SECONDS,
     READY,
     SAVING_SECONDS,
     Family,
@@ -107,15 +108,24 @@ def serve(
 
 def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
     """Stand for several servers: they go when this is told to, or when the job has lost one."""
-    stopping = threading.Event()
+    signals: list[int] = []
     with Family(SAVING_SECONDS) if saves else Family() as family:
-        print(READY + ",".join(start_servers(family, each)), flush=True)
+        addresses = start_servers(family, each)
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, frame: stopping.set())
-        servers, failure = family.children, None
-        while any(server.poll() is None for server in servers) and not stopping.wait(0.2):
-            if not backups and (failure := first_failure("server", servers)):
+            signal.signal(number, lambda number, frame: signals.append(number))
+        print(READY + ",".join(addresses), flush=True)
+        servers, failure, whole = family.children, None, time.monotonic()
+        # In a job that is stopping, the others follow the first by themselves.
+        while not (signals or failure):
+            if not any(running := [server.poll() is None for server in servers]):
                 break
+            if backups or all(running):
+                whole = time.monotonic()
+            elif time.monotonic() > whole + GRACE_SECONDS:
+                break
+            else:
+                failure = first_failure("server", servers)
+            time.sleep(0.1)
     if failure := failure or first_failure("server", servers):
         typer.echo(f"aps: {failure.text}", err=True)
         raise typer.Exit(failure.status)
