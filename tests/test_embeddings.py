@@ -63,19 +63,51 @@ def with_a_scaler_that_overflows(model, optimizer):
         scaler.update()
 
 
+def with_a_penalty_a_closure_and_clipping_in_a_hook(model, optimizer):
+    def closure():
+        optimizer.zero_grad()
+        rest = (p for name, p in model.named_parameters() if not name.endswith("s.weight"))
+        (sum(p.square().sum() for p in rest) + model(0)).backward()
+
+    def clip(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+
+    for _ in range(3):
+        optimizer.step(closure)
+    optimizer.register_step_pre_hook(clip)
+    for _ in range(3):
+        closure()
+        optimizer.step()
+
+
+def thawing_later(model, optimizer):
+    plainly(model, optimizer)
+    optimizer.add_param_group({"params": model.words.requires_grad_().parameters()})
+    plainly(model, optimizer)
+
+
 @pytest.mark.parametrize(
     ("loop", "make", "algorithm", "mode"),
     [
         (plainly, lambda p: optim.Adagrad(p, 0.1), aps.Downpour(), "sum"),
         (plainly, lambda p: optim.SGD(p, 0.01), aps.DiLoCo(2, outer=aps.SGD(1)), "max"),
         (with_clipping_accumulation_and_a_schedule, lambda p: optim.SGD(p, 0.1), None, "mean"),
+        (
+            with_a_penalty_a_closure_and_clipping_in_a_hook,
+            lambda p: optim.SGD(p, 0.1),
+            None,
+            "mean",
+        ),
+        (thawing_later, lambda p: optim.SGD(p, 0.01), None, "mean"),
         (with_a_scaler_that_overflows, lambda p: optim.SGD(p, 0.01), None, "mean"),
         (with_a_scaler_that_overflows, lambda p: optim.SGD(p, 0.01, fused=True), None, "mean"),
     ],
 )
 def test_a_loop_gives_torchs_weights(job, tmp_path, loop, make, algorithm, mode):
     reference, model = Net(nn, mode), Net(aps.torch, mode)
-    optimizer = make(model.parameters())
+    for each in reference, model:
+        each.words.requires_grad_(loop is not thawing_later)
+    optimizer = make(p for p in model.parameters() if p.requires_grad)
     with aps.torch.attach(model, optimizer, algorithm=algorithm or aps.Downpour()) as ps:
         for name in "words", "bags":
             getattr(model, name).assign(range(COUNT), getattr(reference, name).weight)
@@ -83,7 +115,7 @@ def test_a_loop_gives_torchs_weights(job, tmp_path, loop, make, algorithm, mode)
         ps.barrier()
         ps.checkpoint()
         ps.wait()
-    loop(reference, make(reference.parameters()))
+    loop(reference, make(p for p in reference.parameters() if p.requires_grad))
     export(tmp_path / "saved", tmp_path / "out", None)
     exported = safetensors.torch.load_file(tmp_path / "out")
     torch.testing.assert_close(exported, dict(reference.state_dict()), atol=1e-5, rtol=1e-4)
@@ -98,6 +130,23 @@ def test_a_model_of_one_embedding_with_its_own_rule_and_a_reader(job):
         ps.wait()
         with aps.torch.attach(reader, readonly=True), torch.no_grad():
             assert reader(ids)[:, 0].tolist() == [0, -2, -2]
+
+
+class Subclass(optim.SGD):
+    def step(self):
+        super().step()
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, Subclass])
+def test_a_local_optimizer_that_edits_its_gradients_leaves_the_rows_alone(job, kind):
+    model, ids = aps.torch.Embedding(COUNT, 1, optimizer=aps.SGD(lr=1), std=0), torch.tensor([7])
+    optimizer = kind(model.parameters(), 1, momentum=0.9, nesterov=True, foreach=True)
+    with aps.torch.attach(model, optimizer, algorithm=aps.DiLoCo(9)):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(ids).sum().backward()
+            optimizer.step()
+        assert model(ids).item() == -3
 
 
 def test_prefetched_rows_are_those_of_that_moment(job):
@@ -130,6 +179,8 @@ def test_mistakes_are_named(job):
         nn.init.zeros_(model.words.weight)
     with pytest.raises(aps.UsageError, match="rule of its own"):
         aps.torch.attach(model, optim.Rprop(model.parameters()), algorithm=aps.DiLoCo(2))
+    with pytest.raises(aps.UsageError, match=r"lacks embedding 'words\.weight'"):
+        aps.torch.attach(model, optim.SGD(model.head.parameters(), 0.1))
     with aps.torch.attach(model, optimizer := optim.SGD(model.parameters(), 0.1)):
         with pytest.raises(aps.MismatchError, match=r"words\.weight.*no row 50"):
             model.words(torch.tensor([COUNT]))

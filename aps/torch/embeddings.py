@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,8 @@ class Embeddings:
         self._modules = {path(n, "weight"): each for n, each in found if isinstance(each, Rows)}
         self._member, self._optimizer, self._ring = member, optimizer, Keyring(member, check_finite)
         self._keys: list[Key] = []
-        self._hook: RemovableHandle | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._taken: dict[Key, tuple[Tensor, Tensor, Tensor | None]] = {}  # and the anchor's
         for name, module in self._modules.items():
             if module._source:
                 raise UsageError(f"embedding {name!r} is attached already; stop() that client")
@@ -46,40 +48,67 @@ class Embeddings:
             self._keys.append(key := Key(name, module, self._member, self._ring, call, queue))
             key.open(self._rule(name))
             module._source = key
-        if self._optimizer and self._keys:
-            self._hook = self._optimizer.register_step_post_hook(torch.compiler.disable(self._step))
+        if (optimizer := self._optimizer) and self._keys:
+            self._hooks = [
+                optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
+                optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
+            ]
 
     def detach(self) -> None:
         while self._keys:
             self._keys.pop().module._source = None
-        if self._hook:
-            self._hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
-    def _step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """Take the gradients as late as can be: in a closure, which follows the user's hooks."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if type(optimizer) in groups.RULES:  # a subclass may run these hooks twice in a step
+            self._taken.clear()
+        elif not closure:  # and may not accept one
+            return self._take(None)
+        return args[:1], kwargs | {"closure": torch.compiler.disable(partial(self._take, closure))}
+
+    def _take(self, closure: Callable[[], Any] | None) -> Any:
+        loss = closure() if closure else None
         for key in self._keys:
-            taken = key.module._take_gradients()
-            if (
-                taken
-                and not getattr(optimizer, "found_inf", None)
-                and (rule := self._rule(key.name))
-            ):
-                key.push(*taken, rule)
+            if taken := key.module._take_gradients():
+                anchor = key.module._anchor
+                self._taken[key] = *taken, anchor.grad
+                # The anchor must stay at 0, where no penalty pulls on it. NaN still shows.
+                anchor.grad = anchor.grad if anchor.grad is None else anchor.grad * 0
+        return loss
+
+    def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        # A GradScaler leaves both the unscaling and the skipping to a fused optimizer.
+        scale, skip = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+        while self._taken:
+            key, (ids, gradients, norm) = self._taken.popitem()
+            key.module._anchor.grad = norm
+            if not skip and (rule := self._rule(key.name)):
+                key.push(ids, gradients if scale is None else gradients / scale.item(), rule)
 
     def _rule(self, name: str) -> Rule | None:
         """Its own, or else that of its anchor's group at this moment."""
         module, optimizer = self._modules[name], self._optimizer
-        if module._rule or not optimizer:
+        if not optimizer:
             return module._rule
         anchor = module._anchor
         for number, group in enumerate(optimizer.param_groups):
             if any(param is anchor for param in group["params"]):
-                if type(optimizer) not in groups.RULES:
+                if not module._rule and type(optimizer) not in groups.RULES:
                     raise UsageError(
                         f"the servers can't reproduce {type(optimizer).__name__} for embedding "
                         f"{name!r}; give it a rule of its own, such as optimizer=aps.Adagrad(0.1)"
                     )
-                return groups.rules(optimizer)[number]
-        return None
+                return module._rule or groups.rules(optimizer)[number]
+        if anchor.requires_grad:
+            raise UsageError(
+                f"the attached optimizer lacks embedding {name!r}; give it all of "
+                "model.parameters(), even if the embedding has an optimizer= of its own, or "
+                "freeze the embedding with requires_grad_(False)"
+            )
+        return module._rule
 
 
 class Key:
@@ -88,12 +117,12 @@ class Key:
     ) -> None:
         self.name, self.module = name, module
         self._member, self._ring, self._call, self._queue = member, ring, call, queue
-        self._dtype = module._anchor.dtype
+        self._dtype, self._ruled = module._anchor.dtype, False
         self._prefetched: deque[tuple[Tensor, Tensor, list[Operation]]] = deque(maxlen=PREFETCHES)
         self._equipped: set[tuple[int, tuple[str, ...]]] = set()  # by session and state
 
     def open(self, rule: Rule | None) -> None:
-        module = self.module
+        module, self._ruled = self.module, rule is not None
         shape, dtype = (module.num_embeddings, module.embedding_dim), dtype_of(module._anchor)
         if self._member.options.readonly:
             self.pull(torch.tensor([module.num_embeddings - 1]))  # which checks its shape
@@ -101,17 +130,10 @@ class Key:
             self._call(self._ring.init_rows(self.name, shape, dtype, rule, module._scatter))
 
     def prefetch(self, ids: Tensor) -> None:
-        rows, queued = self._room(ids), list[Operation]()
-        pull = self._ring.call(self._ring.pulls(self.name, rows, ids), 0)
-        self._queue(lambda: queued.append(pull()))
-        self._prefetched.append((ids, rows, queued))
+        self._prefetched.append((ids, *self._begin_pull(ids)))
 
     def pull(self, ids: Tensor) -> Tensor:
-        if not any(torch.equal(ids, each[0]) for each in self._prefetched):
-            self.prefetch(ids)
-        place = next(n for n, each in enumerate(self._prefetched) if torch.equal(ids, each[0]))
-        _, rows, queued = self._prefetched[place]
-        del self._prefetched[place]
+        rows, queued = self._claim(ids) or self._begin_pull(ids)
 
         async def arrive() -> None:
             for operation in queued:
@@ -131,6 +153,8 @@ class Key:
 
     def push(self, ids: Tensor, gradients: Tensor, rule: Rule) -> None:
         """Only queues it. The next pull follows it, and the next wait raises its failure."""
+        if not self._ruled:  # it was frozen until now
+            self.open(rule)
         if (padding := self.module.padding_idx) is not None:
             ids, gradients = ids[ids != padding], gradients[ids != padding]
         [move] = self._ring.writes(GRAD, self.name, gradients.to("cpu", self._dtype), ids)
@@ -142,5 +166,15 @@ class Key:
                 self._equipped.add((self._member.session.id, rule.live_state()))
         self._queue(self._ring.call([move], 0))
 
-    def _room(self, ids: Tensor) -> Tensor:
-        return torch.empty(len(ids), self.module.embedding_dim, dtype=self._dtype, device="cpu")
+    def _begin_pull(self, ids: Tensor) -> tuple[Tensor, list[Operation]]:
+        rows = torch.empty(len(ids), self.module.embedding_dim, dtype=self._dtype, device="cpu")
+        pull, queued = self._ring.call(self._ring.pulls(self.name, rows, ids), 0), list[Operation]()
+        self._queue(lambda: queued.append(pull()))
+        return rows, queued
+
+    def _claim(self, ids: Tensor) -> tuple[Tensor, list[Operation]] | None:
+        for place, (those, rows, queued) in enumerate(self._prefetched):
+            if torch.equal(ids, those):
+                del self._prefetched[place]
+                return rows, queued
+        return None
