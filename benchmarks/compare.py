@@ -106,9 +106,11 @@ def rivals(speeds, ours):
 
 
 def close_peers(speeds):
+    """By the first round alone, so that the same ones run in all the others."""
     close = []
     for ranked in (rivals(speeds, ours) for ours in OURS):
-        close += [each for each in ranked if CLOSE * max(speeds[each]) > max(speeds[ranked[0]])]
+        best = max(speeds[each][0] for each in ranked)
+        close += [each for each in ranked if CLOSE * speeds[each][0] > best]
     return list(dict.fromkeys(close))
 
 
