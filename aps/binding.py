@@ -193,7 +193,7 @@ class Binding:
         terms = m.Terms(weight=weight, rank=table.session.rank or 0)
         write = Write(GRAD, param, owed=True, terms=terms)
         table.write(operation := table.begin(2), write, check_finite=self.check_finite)
-        table.pull(operation, param)
+        table.pull(operation, param, exact=True)  # since it is what the next average is sent
         await self._finish(operation)
 
     async def _snapshot(self, target: Buffer) -> int:

@@ -114,7 +114,8 @@ def _unpack_two_bit(payload: Payload, out: Values) -> None:
 
 
 def _pack_top(values: Values, how: TopK) -> Parts:
-    count, sizes = math.ceil(how.fraction * values.size), np.abs(values)
+    most = max((values.size - 1) // 2, 1)  # or a full block would outgrow its frame
+    count, sizes = min(math.ceil(how.fraction * values.size), most), np.abs(values)
     # Selecting values is several times faster than selecting their positions.
     least = np.partition(sizes, -count)[-count]
     places = np.flatnonzero(sizes > least)

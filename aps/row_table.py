@@ -63,8 +63,9 @@ class RemoteRows(RemoteTable):
         values = distinct.sums(given, layout.master) if write.kind == GRAD else distinct.last(given)
         if check_finite and not on_host(values).finite():
             raise NonFiniteError(
-                f"the rows for table {write.source.table!r} hold NaN or infinity, so nothing was "
-                "sent; skip this step, or lower the learning rate"
+                f"the rows for table {write.source.table!r} hold NaN or infinity, or a repeated "
+                "id's sum overflows, so nothing was sent; skip this step, or lower the "
+                "learning rate"
             )
         write.batches, write.refused = self._batches(distinct, values), False
 

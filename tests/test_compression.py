@@ -200,6 +200,19 @@ async def test_bfloat16_pulls_round_the_copy_and_not_the_table(serve, device, dt
     assert (param == (exact if dtype == np.float16 else rounded)).all()
 
 
+async def test_an_average_is_not_rounded_since_it_is_sent_back(serve):
+    ps = await (await serve()).join(param := ones(3), pull_dtype="bfloat16")
+    for _ in range(4):
+        param += 1 / 1024
+        await ps.average()
+    assert (param == 1 + 4 / 1024).all()
+
+
+def test_no_payload_is_longer_than_its_block():
+    values = noise(BLOCK)
+    assert all(len(packing.pack(values, how)) <= values.nbytes for how in (*KINDS, TopK(0.5)))
+
+
 async def test_a_backup_decodes_the_same(fleet):
     job = await fleet(shards=1, backups=1)
     await job.add(2)

@@ -1,6 +1,7 @@
 """DiLoCo in NumPy loops and under `attach`, and its outer rule."""
 
 import asyncio
+import shutil
 
 import numpy as np
 import pytest
@@ -112,6 +113,23 @@ async def test_a_joiner_sends_the_fragment_that_the_others_send(serve):
     await asyncio.gather(first.step(), second.step())
     await asyncio.gather(old.wait(), new.wait())
     assert (await job.read(mine))[::BLOCK].tolist() == [0, 3, 0, 3]
+
+
+async def test_each_fragment_keeps_its_step_count_on_another_server_count(serve, tmp_path):
+    algorithm = aps.DiLoCo(2, outer=aps.DelayedNesterov(workers=2), fragments=2)
+    job = await serve(checkpoint_dir=tmp_path / "saved")
+    ps = await job.join(param := zeros(4 * BLOCK), ones(4 * BLOCK))
+    stepper = aps.Stepper(ps, algorithm)
+    param -= 1
+    await stepper.step()
+    await ps.wait()
+    await ps.checkpoint()
+    other = await serve(3, checkpoint_dir=shutil.copytree(tmp_path / "saved", tmp_path / "copy"))
+    for each in ps, await other.join(zeros(4 * BLOCK), ones(4 * BLOCK)):
+        await each.step()
+    results = [await each.read(param) for each in (job, other)]
+    assert results[0][0] != results[0][BLOCK]
+    assert (results[0] == results[1]).all()
 
 
 @pytest.mark.parametrize("fragments", [1, 2])

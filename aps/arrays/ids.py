@@ -31,6 +31,8 @@ def read_ids(given: Any, sides: Sides) -> Ids:
             f"rows must be integers of at most 64 bits, and these are {ids.dtype}, such as "
             f"{ids.reshape(-1)[:1].tolist()[0]!r:.60}; convert them, or use flatnonzero for a mask"
         )
+    if ids.dtype == np.uint64 and ids.size and ids.max() >= 2**63:
+        raise MismatchError(f"no table has a row {ids.max()}; take hashes modulo its rows")
     return ids.astype(np.int64, order="C")
 
 

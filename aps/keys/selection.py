@@ -23,8 +23,8 @@ from aps.row_table import RemoteRows
 
 def scatter(std: float, seed: int, padding: int | None = None) -> Scatter:
     std, seed = limits.number("std", std, 0), limits.whole("seed", seed, 0)
-    if std > 1e30:
-        raise UsageError(f"std must be at most 1e30, not {std:g}")
+    if std > 1e4:  # so that float16 holds every value
+        raise UsageError(f"std must be at most 10,000, not {std:g}")
     return Scatter(std, seed % 2**63, padding)
 
 

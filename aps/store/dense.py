@@ -59,7 +59,9 @@ def state_places(rules: Iterable[Rule]) -> list[int]:
 
 def _halve(values: NDArray[Any]) -> memoryview:
     with np.errstate(all="ignore"):
-        return packing.to_bfloat16(values).data.cast("B")
+        halves = packing.to_bfloat16(values)
+    halves[np.isnan(values)] = 0x7FC0  # a GPU's NaN would round up to zero
+    return halves.data.cast("B")
 
 
 class DenseShard:
@@ -99,7 +101,7 @@ class DenseShard:
     def set_steps(self, steps: Sequence[Sequence[int]]) -> None:
         """The reverse, for ranges in order that may come from other shard boundaries."""
         starts = [start for start, _, _ in steps]
-        self._split(self.layout.tensor_at(start) for start in starts)  # counts differ by tensor
+        self._split_at(one[0] for last, one in itertools.pairwise(steps) if one[2] != last[2])
         for run in itertools.chain(*self._runs):
             run.steps = steps[bisect.bisect_right(starts, self.shard.offset + run.start) - 1][2]
 
@@ -219,9 +221,12 @@ class DenseShard:
 
     def _split(self, tensors: Iterable[int]) -> None:
         """Start a run where each of these tensors starts."""
-        for tensor in tensors:
-            at = self.layout.offsets[tensor] - self.shard.offset
-            if 0 < at < self.shard.size:
+        self._split_at(self.layout.offsets[tensor] for tensor in tensors)
+
+    def _split_at(self, places: Iterable[int]) -> None:
+        """These count from the table's start."""
+        for place in places:
+            if 0 < (at := place - self.shard.offset) < self.shard.size:
                 runs = self._runs[at // self.blocks[0][1]]
                 index = bisect.bisect_right(runs, at, key=lambda run: run.start)
                 if (run := runs[index - 1]).start != at:
