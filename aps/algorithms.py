@@ -65,7 +65,10 @@ class DiLoCo(_Periodic):
                 f"{self.fragments} fragments can't take turns within {self.every} steps; "
                 "use fewer fragments, or a larger every"
             )
-        patterns(self.outer, 1)
+        if any(spec.kind == "Add" for spec in (patterns(self.outer, 1, "outer") or {}).values()):
+            raise UsageError(
+                "outer=Add() would step backward, since it gets a gradient; use SGD(1)"
+            )
 
 
 Algorithm = Downpour | EASGD | Averaging | DiLoCo

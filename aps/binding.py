@@ -130,11 +130,11 @@ class Binding:
         await snapshots.change_after(table, -1)  # an open round is queued work too
         await table.change(change)
 
-    async def require_rules(self, rules: m.Patterns | None) -> None:
-        """Give the table these rules, unless it has some. Raise if those are of other kinds."""
+    async def require_rules(self, rules: m.Patterns) -> m.Patterns:
+        """Give the table these rules, unless it has some of the same kinds. Returns the table's."""
         table = self.live()
         await table.opened()
-        await attach(table.session, replace(self._declaration, rules=rules))
+        return (await attach(table.session, replace(self._declaration, rules=rules))).rules or {}
 
     async def open(self, session: Session, first: Work[None] | None = None) -> None:
         """Initialise the table or pull it. The initialiser does `first` while the others wait."""

@@ -1,14 +1,19 @@
 """Counting a worker's steps, and meeting the servers as its algorithm says."""
 
+import logging
 from functools import partial
 
 from aps.algorithms import EASGD, Algorithm, Averaging, DiLoCo, Downpour, outer_rule
+from aps.arrays.buffer import Buffer
 from aps.arrays.drift import Drift
 from aps.binding import Binding, Work
 from aps.errors import UsageError
 from aps.optimizers import Add
 from aps.options import patterns
 from aps.protocol.messages import Patterns
+from aps.rules import choose
+
+log = logging.getLogger("aps")
 
 
 class Cadence:
@@ -56,8 +61,26 @@ class Cadence:
 
     async def _require_rules(self) -> None:
         if self._rules:
-            await self._binding.require_rules(self._rules)
+            found = await self._binding.require_rules(self._rules)
+            _notice_others(found, self._rules, self._binding.param)
             self._rules = None
+
+
+def _notice_others(found: Patterns, wanted: Patterns, param: Buffer) -> None:
+    """The table's hyperparameters count, and those of plain training would all but stop DiLoCo."""
+    names = param.layout.names
+    for theirs, ours in zip(choose(found, names), choose(wanted, names), strict=True):
+        if differences := [
+            f"{name}={value}, not {ours.hyper.get(name)}"
+            for name, value in theirs.hyper.items()
+            if name != "workers" and value != ours.hyper.get(name)
+        ]:
+            log.warning(
+                "table %r keeps its own %s as the outer rule, with %s; to start afresh from these "
+                "weights, load them into a new job or another table=",
+                *(param.table, theirs.kind, "; ".join(differences)),
+            )
+            break
 
 
 def _rules(binding: Binding, algorithm: Algorithm) -> Patterns | None:

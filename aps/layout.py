@@ -171,8 +171,8 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
 
     def _difference(self, other: "Layout", ours: str, theirs: str, subset: bool) -> str | None:
         if other.by_row != self.by_row:
-            rows, whole = (ours, theirs) if self.by_row else (theirs, ours)
-            return f"{rows} is from init_rows() but {whole} is not"
+            calls = ("init_rows()", "init()")[:: 1 if self.by_row else -1]
+            return f"{ours} is from {calls[0]} but {theirs} is from {calls[1]}"
         if other.dtype != self.dtype:
             return f"{ours} is {self.dtype} but {theirs} is {other.dtype}"
         found = dict(zip(other.names, other.shapes, strict=True))

@@ -95,17 +95,17 @@ def flag(what: str, value: object) -> bool:
     return bool(value)
 
 
-def patterns(optimizer: Optimizer | None, workers: int) -> Patterns | None:
+def patterns(optimizer: Optimizer | None, workers: int, what: str = "optimizer") -> Patterns | None:
     if optimizer is None:
         return None
     rules = optimizer if isinstance(optimizer, Mapping) and optimizer else {"*": optimizer}
     specs = {}
     for pattern, rule in rules.items():
         if isinstance(rule, type) and issubclass(rule, Rule):
-            raise UsageError(f"optimizer needs {rule.__name__}(), with the parentheses")
+            raise UsageError(f"{what} needs {rule.__name__}(), with the parentheses")
         if not isinstance(rule, Rule):
             raise UsageError(
-                "optimizer must be one of aps's rules, such as aps.SGD(lr=0.1), or a dict from "
+                f"{what} must be one of aps's rules, such as aps.SGD(lr=0.1), or a dict from "
                 f"name patterns to those, not {type(rule).__module__}.{type(rule).__name__}"
             )
         specs[limits.name("an optimizer's pattern", pattern)] = rule.for_workers(workers).spec()

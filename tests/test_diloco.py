@@ -161,11 +161,19 @@ async def test_attached_it_equals_local_training_also_after_a_rejoin(serve, frag
     assert_same(model, reference, 1e-5)
 
 
+@pytest.mark.parametrize("lr", [0.001, 1])
+async def test_a_table_that_has_other_hyperparameters_is_warned_of(serve, caplog, lr):
+    await (job := await serve()).join(zeros(3), optimizer=aps.SGD(lr=lr))
+    await aps.Stepper(await job.join(zeros(3)), aps.DiLoCo(1, outer=PLAIN)).step()
+    assert ("lr=0.001, not 1" in caplog.text, bool(caplog.text)) == (lr != 1, lr != 1)
+
+
 async def test_settings_that_cannot_work(serve):
     ps = await (await serve()).join(zeros(3), optimizer=aps.SGD(lr=0.1))
     for words, make in {
         "fewer fragments": lambda: aps.DiLoCo(2, fragments=3),
         "aps's rules": lambda: aps.DiLoCo(2, outer="nesterov"),
+        "backward": lambda: aps.DiLoCo(2, outer=aps.Add()),
         "whole number": lambda: aps.DelayedNesterov(workers=1.5),
         "1 / workers": lambda: aps.DelayedNesterov(workers=4, c=0.5),
         "only one": lambda: aps.Stepper(ps, aps.DiLoCo(2, outer=PLAIN)),

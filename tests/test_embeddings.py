@@ -158,6 +158,16 @@ def test_prefetched_rows_are_those_of_that_moment(job):
         assert [model(each).sum().item() for each in (ids[0, 0], ids, ids)] == [-1, 0, -2]
 
 
+def test_a_prefetch_that_is_left_unused_expires(job):
+    model, ids = aps.torch.Embedding(COUNT, 1, std=0), torch.tensor([4, 2])
+    with aps.torch.attach(model, optimizer := optim.SGD(model.parameters(), 1)):
+        model.prefetch(ids[:1])
+        for _ in range(9):
+            model(ids).sum().backward()
+            optimizer.step()
+        assert model(ids[:1]).item() == -9
+
+
 def test_first_values_padding_freezing_and_the_state_dict(job):
     model, ids = Net(aps.torch, std=0.5), torch.arange(COUNT)
     model.words.requires_grad_(False)
@@ -177,6 +187,8 @@ def test_mistakes_are_named(job):
         model(0)
     with pytest.raises(AttributeError, match="on the servers"):
         nn.init.zeros_(model.words.weight)
+    with pytest.raises(aps.UsageError, match="assign"):
+        model.load_state_dict(Net(nn).state_dict())
     with pytest.raises(aps.UsageError, match="rule of its own"):
         aps.torch.attach(model, optim.Rprop(model.parameters()), algorithm=aps.DiLoCo(2))
     with pytest.raises(aps.UsageError, match=r"lacks embedding 'words\.weight'"):

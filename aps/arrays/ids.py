@@ -27,9 +27,11 @@ def read_ids(given: Any, sides: Sides) -> Ids:
     except (ValueError, TypeError):
         raise UsageError("rows must be an array of ids, or lists of equal length") from None
     if ids.size and ids.dtype.kind not in "iu":
+        listed = ids.reshape(-1).tolist()
+        stray = next((each for each in listed if type(each) is not int or each >> 63), listed[0])
         raise UsageError(
             f"rows must be integers of at most 64 bits, and these are {ids.dtype}, such as "
-            f"{ids.reshape(-1)[:1].tolist()[0]!r:.60}; convert them, or use flatnonzero for a mask"
+            f"{stray!r:.60}; convert them, or use flatnonzero for a mask"
         )
     if ids.dtype == np.uint64 and ids.size and ids.max() >= 2**63:
         raise MismatchError(f"no table has a row {ids.max()}; take hashes modulo its rows")

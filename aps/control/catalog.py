@@ -20,8 +20,10 @@ class Entry:
     event: int = 0  # the latest that a shard needs before it can serve the table
 
     def attached(self) -> m.Attached:
-        layout, mode = self.table.layout, self.table.consistency
-        return m.Attached(self.event, self.id, layout, bool(self.initialiser), mode, self.home)
+        table, new = self.table, bool(self.initialiser)
+        return m.Attached(
+            self.event, self.id, table.layout, new, table.consistency, self.home, table.rules
+        )
 
 
 class Catalog:

@@ -301,6 +301,7 @@ class Attached(Message, frozen=True):
     initialise: bool
     consistency: Consistency | None
     home: int | None
+    rules: Patterns | None = None
 
 
 class Initialised(Message, frozen=True):

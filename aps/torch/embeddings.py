@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +23,16 @@ from aps.torch.inventory import dtype_of, path, unwrapped
 from aps.torch.modules import Rows
 from aps.torch.training import Call
 
-PREFETCHES = 8  # kept per module. Past that, the oldest is dropped.
+PREFETCHES = 8  # kept per module, each for at most as many steps
 
 Queue = Callable[[Callable[[], object]], None]  # has the loop make a call, and doesn't wait
+
+
+class Prefetch(NamedTuple):
+    ids: Tensor
+    step: int
+    rows: Tensor
+    queued: list[Operation]  # the pull, once the loop has made it
 
 
 class Embeddings:
@@ -118,7 +125,8 @@ class Key:
         self.name, self.module = name, module
         self._member, self._ring, self._call, self._queue = member, ring, call, queue
         self._dtype, self._ruled = module._anchor.dtype, False
-        self._prefetched: deque[tuple[Tensor, Tensor, list[Operation]]] = deque(maxlen=PREFETCHES)
+        self._prefetched: deque[Prefetch] = deque(maxlen=PREFETCHES)
+        self._steps = 0
         self._equipped: set[tuple[int, tuple[str, ...]]] = set()  # by session and state
 
     def open(self, rule: Rule | None) -> None:
@@ -130,10 +138,10 @@ class Key:
             self._call(self._ring.init_rows(self.name, shape, dtype, rule, module._scatter))
 
     def prefetch(self, ids: Tensor) -> None:
-        self._prefetched.append((ids, *self._begin_pull(ids)))
+        self._prefetched.append(self._begin_pull(ids))
 
     def pull(self, ids: Tensor) -> Tensor:
-        rows, queued = self._claim(ids) or self._begin_pull(ids)
+        *_, rows, queued = self._claim(ids) or self._begin_pull(ids)
 
         async def arrive() -> None:
             for operation in queued:
@@ -153,6 +161,7 @@ class Key:
 
     def push(self, ids: Tensor, gradients: Tensor, rule: Rule) -> None:
         """Only queues it. The next pull follows it, and the next wait raises its failure."""
+        self._steps += 1
         if not self._ruled:  # it was frozen until now
             self.open(rule)
         if (padding := self.module.padding_idx) is not None:
@@ -166,15 +175,15 @@ class Key:
                 self._equipped.add((self._member.session.id, rule.live_state()))
         self._queue(self._ring.call([move], 0))
 
-    def _begin_pull(self, ids: Tensor) -> tuple[Tensor, list[Operation]]:
+    def _begin_pull(self, ids: Tensor) -> Prefetch:
         rows = torch.empty(len(ids), self.module.embedding_dim, dtype=self._dtype, device="cpu")
         pull, queued = self._ring.call(self._ring.pulls(self.name, rows, ids), 0), list[Operation]()
         self._queue(lambda: queued.append(pull()))
-        return rows, queued
+        return Prefetch(ids, self._steps, rows, queued)
 
-    def _claim(self, ids: Tensor) -> tuple[Tensor, list[Operation]] | None:
-        for place, (those, rows, queued) in enumerate(self._prefetched):
-            if torch.equal(ids, those):
+    def _claim(self, ids: Tensor) -> Prefetch | None:
+        for place, each in enumerate(self._prefetched):
+            if self._steps - each.step <= PREFETCHES and torch.equal(ids, each.ids):
                 del self._prefetched[place]
-                return rows, queued
+                return each
         return None

@@ -59,8 +59,8 @@ class Rows(nn.Module):
         self._pending: tuple[Tensor, Tensor, Tensor] | None = None  # ids, gradients and their norm
         self.register_parameter(ANCHOR, nn.Parameter(torch.zeros(1, device=device, dtype=dtype)))
 
-    def prefetch(self, input: Tensor) -> None:
-        """Begin to pull the rows for a later call with this input."""
+    def prefetch(self, input: Tensor, *rest: Any, **named: Any) -> None:
+        """Begin to pull the rows for a later call with these arguments. Only `input` matters."""
         self._attached().prefetch(_distinct(input)[0].cpu())
 
     def assign(self, ids: Any, values: Tensor) -> None:
@@ -128,6 +128,11 @@ class Rows(nn.Module):
         """A state_dict holds neither the rows nor the anchor."""
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if prefix + "weight" in state:
+            raise UsageError(
+                f"{prefix}weight belongs on the servers; pop it from the state_dict, and give it "
+                "to that embedding's assign() after attach()"
+            )
         super()._load_from_state_dict({**state, prefix + ANCHOR: self._anchor}, prefix, *rest)
 
 
@@ -193,7 +198,7 @@ class EmbeddingBag(Rows):
 
 def _distinct(input: Tensor) -> tuple[Tensor, Tensor]:
     if not isinstance(input, Tensor) or input.dtype not in (torch.int32, torch.int64):
-        found = getattr(input, "dtype", type(input).__name__)
-        raise UsageError(f"an embedding takes a tensor of int64 or int32 ids, not {found}")
+        found = input.dtype if isinstance(input, Tensor) else type(input).__name__
+        raise UsageError(f"an embedding takes a torch tensor of int64 or int32 ids, not {found}")
     ids, positions = input.unique(return_inverse=True)
     return ids.long(), positions
