@@ -97,22 +97,28 @@ class Election:
         async for passed in ticks(0.02):
             waited += passed
             others = {(n.shards, n.backups) for n in registry.nodes} - {(node.shards, node.backups)}
+            trouble, began = registry.trouble, time.monotonic()
             if registry.revision and not others:
-                break
+                try:
+                    await self._announce()
+                    return
+                except UnavailableError as error:  # etcd has gone down just now
+                    trouble, waited = error, waited + time.monotonic() - began
             if others and waited > LEASE_SECONDS + 1:  # so they are not left from an earlier run
                 shards, backups = others.pop()
                 raise MismatchError(
                     f"the servers in {registry.where} have --shards {shards} --backups {backups}; "
                     "give this one the same, or stop them first"
                 )
-            trouble = registry.trouble
             if trouble and (waited > JOIN_SECONDS or not isinstance(trouble, UnavailableError)):
                 raise trouble
             if trouble and waited > 2:
                 self._say(f"waiting for {registry.where} to answer")
-        self._first_revision = registry.revision
-        self._lease = await registry.announce(node)
-        await registry.refresh()
+
+    async def _announce(self) -> None:
+        self._first_revision = self._registry.revision
+        self._lease = await self._registry.announce(self._node)
+        await self._registry.refresh()
 
     async def _leave(self) -> None:
         await self.resign()

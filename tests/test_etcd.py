@@ -11,6 +11,7 @@ import pytest
 
 import aps
 from aps.address import Address, parse
+from aps.discovery.gateway import Gateway
 from aps.discovery.placement import placement
 from aps.discovery.records import Node, Record
 from aps.processes import python
@@ -125,6 +126,22 @@ async def test_training_goes_on_with_etcd_down(fleet, etcd, monkeypatch):
         await job.strike(0)
         await ps.step()
         assert param[0] == next(steps)
+
+
+@pytest.mark.parametrize("path", ["lease/grant", "kv/put"])
+async def test_a_server_that_loses_etcd_as_it_joins_tries_again(etcd, serve, monkeypatch, path):
+    call, failures = Gateway.call, [aps.UnavailableError("connection reset by peer")]
+
+    async def failing_once(gateway, where, body):
+        if where == path and failures:
+            raise failures.pop()
+        return await call(gateway, where, body)
+
+    monkeypatch.setattr(Gateway, "call", failing_once)
+    job = await serve(join=parse(etcd.address))
+    ps = await job.join(param := zeros(4), ones(4), address=etcd.address, **ADD)
+    await ps.step()
+    assert (param == 1).all() and not failures
 
 
 async def test_any_of_several_endpoints_will_do(family, tmp_path):
