@@ -35,12 +35,13 @@ ROWS: Final = 11  # a pull of the rows that its payload lists. block: the answer
 # A written block's credit is its form: the number of its compression, or for rows this flag.
 MORE: Final = 1  # blocks follow in the same write
 
-# From here on, frames are between two streams that share memory.
+# From here on, frames are between two streams, which must share memory for all but the last.
 CARRIER: Final = 16
 NUDGE: Final = 16  # the sender's ring is full, so it asks to be told when this has been read
 ROOM: Final = 17  # the answer
 RINGED: Final = 18  # payload: a block's header. block: the slot that has its bytes
 MAPPED: Final = 19  # payload: a block's header, and where in the client's arena its bytes are
+PAD: Final = 20  # is ignored
 
 # A pull's credit is its urgency, and its value is `ticket << 32 | source`. The source is a cut's
 # number, or one of these.
@@ -181,7 +182,7 @@ class Parser:
     def _deliver(self, header: Header, body: memoryview) -> None:
         if header[0] == MESSAGE:
             self.receiver.on_message(header[3], messages.decode(body))
-        else:
+        elif header[0] != PAD:
             self.on_carrier(header, body)
 
 

@@ -4,16 +4,27 @@ import asyncio
 import contextlib
 import socket
 import sys
+from collections.abc import Sequence
 
 from aps import limits
 from aps.address import Address
-from aps.transport.stream import Handler, Stream
+from aps.protocol.frames import PAD, pack
+from aps.transport.stream import SMALL, Handler, Stream
+
+PADDING = pack(PAD, 0, 0, 0, 0, 0, 0)
 
 
 class TcpStream(Stream):
     def __init__(self, sock: socket.socket, handler: Handler, message_limit: int) -> None:
         _tune(sock)
         super().__init__(sock, handler, message_limit)
+
+    def push(self, header: bytes, payload: Sequence[memoryview], length: int, kept: bool) -> None:
+        # A large NumPy array starts 16 bytes into a page, and a lone header would put its copy 32
+        # bytes into the kernel's. AMD's Zen 3 copies 4 times slower across so short a distance.
+        if length >= SMALL and not self._outgoing:
+            header = PADDING + header
+        super().push(header, payload, length, kept)
 
 
 async def connect(address: Address) -> socket.socket:
