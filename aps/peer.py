@@ -122,7 +122,11 @@ class Peer(Handler):
         if in_turn and not (self._backend.busy or feed.busy) and table.admits(cursor, kind, block):
             if feed.stream:
                 feed.write(self._session, table, kind, block, slot, seen)
-            self._apply(table, cursor, kind, slot, seen)
+            if slot and kind == GRAD and slot.length >= SMALL:
+                self._write_through(table, cursor, slot, seen)
+            else:
+                self._apply(table, cursor, kind, slot, seen)
+                self._outflow.stir(table)
             if not cursor.block and kind != ASSIGN:
                 self._gauges.staleness[table.group][bucket(cursor.staleness)] += 1
             return
@@ -135,21 +139,21 @@ class Peer(Handler):
             self._watch(table)
 
     def _apply(self, table: Table, cursor: Cursor, kind: int, slot: Slot | None, seen: int) -> None:
-        """A large block goes back at once: from within its kernel, or while it is in cache."""
-        large = slot if slot and kind == GRAD and slot.length >= SMALL else None
-        if large:
-            large.echo, large.echoed = self._outflow.room(table, cursor.block), False
+        """An acknowledgement is queued ahead of the block's reply, to share its system call."""
         table.write(cursor, kind, slot, seen)
-        if not cursor.block * ACKS % table.shard.window:  # first, to share the block's system call
+        if not cursor.block * ACKS % table.shard.window:
             self._acknowledge(table, cursor, CREDIT)
-        if large:
-            large.echo = None
-        if large and large.echoed:
+
+    def _write_through(self, table: Table, cursor: Cursor, slot: Slot, seen: int) -> None:
+        """Send a large block back at once: from within its kernel, or while it is in cache."""
+        slot.echo, slot.echoed = self._outflow.room(table, cursor.block), False
+        self._apply(table, cursor, GRAD, slot, seen)
+        slot.echo = None
+        if slot.echoed:
             self._outflow.echo(table)
         else:
             self._outflow.stir(table)
-            if large:
-                self._outflow.pump()
+            self._outflow.pump()
 
     def _watch(self, table: Table) -> None:
         table.watchers[self._session, PEER] = self._stir

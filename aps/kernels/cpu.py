@@ -43,8 +43,8 @@ class CpuBackend(Backend):
         grad, echo = slot.array(values.dtype), slot.echo
         # The kernel has each new value in a register, so a pull's copy then costs no second pass.
         # That needs the wire to carry the shard's own dtype, and every element to be updated.
-        updated = sum(run.stop - run.start for run in launches)
-        if echo and len(echo) // grad.itemsize == updated == stop - start:
+        size = stop - start
+        if echo and len(echo) // grad.itemsize == size == sum(r.stop - r.start for r in launches):
             self.apply(values, start, grad, launches, np.frombuffer(echo, values.dtype))
             slot.echoed = True
         else:

@@ -21,7 +21,7 @@ from aps.rules import Rule
 from aps.torch import groups
 from aps.torch.inventory import dtype_of, path, unwrapped
 from aps.torch.modules import Rows
-from aps.torch.training import Call
+from aps.torch.training import Call, closure_of, with_closure_wrapped
 
 PREFETCHES = 8  # kept per module, each for at most as many steps
 
@@ -44,7 +44,7 @@ class Embeddings:
         self._member, self._optimizer, self._ring = member, optimizer, Keyring(member, check_finite)
         self._keys: list[Key] = []
         self._hooks: list[RemovableHandle] = []
-        self._taken: dict[Key, tuple[Tensor, Tensor, Tensor | None]] = {}  # and the anchor's
+        self._taken: dict[Key, tuple[Tensor, Tensor, Tensor]] = {}  # and the anchor's
         for name, module in self._modules.items():
             if module._source:
                 raise UsageError(f"embedding {name!r} is attached already; stop() that client")
@@ -69,21 +69,21 @@ class Embeddings:
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Take the gradients as late as can be: in a closure, which follows the user's hooks."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if type(optimizer) in groups.RULES:  # a subclass may run these hooks twice in a step
             self._taken.clear()
-        elif not closure:  # and may not accept one
+        elif not closure_of(args, kwargs):  # and may not accept one
             return self._take(None)
-        return args[:1], kwargs | {"closure": torch.compiler.disable(partial(self._take, closure))}
+        return with_closure_wrapped(args, kwargs, self._take)
 
     def _take(self, closure: Callable[[], Any] | None) -> Any:
         loss = closure() if closure else None
         for key in self._keys:
             if taken := key.module._take_gradients():
                 anchor = key.module._anchor
+                assert anchor.grad is not None
                 self._taken[key] = *taken, anchor.grad
                 # The anchor must stay at 0, where no penalty pulls on it. NaN still shows.
-                anchor.grad = anchor.grad if anchor.grad is None else anchor.grad * 0
+                anchor.grad = anchor.grad * 0
         return loss
 
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:

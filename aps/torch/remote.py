@@ -21,7 +21,7 @@ from aps.torch.buffers import share_buffers
 from aps.torch.inventory import first_non_finite
 from aps.torch.part import Part
 from aps.torch.tables import Tables
-from aps.torch.training import Call, Training
+from aps.torch.training import Call, Training, with_closure_wrapped
 
 log = logging.getLogger("aps")
 
@@ -53,8 +53,7 @@ class Remote(Training):
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         # In the closure, the step comes after the user's own closure and all of their hooks.
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        return args[:1], kwargs | {"closure": torch.compiler.disable(partial(self._close, closure))}
+        return with_closure_wrapped(args, kwargs, self._close)
 
     def _close(self, closure: Callable[[], Any] | None) -> Any:
         loss = closure() if closure else None

@@ -18,6 +18,17 @@ ATTACHED = "_aps_attached"
 Call = Callable[[Work[None]], None]  # runs work on the client's loop, and waits for it
 
 
+def closure_of(args: Any, kwargs: Any) -> Any:
+    """The one that a step was given, if any. A hook's `args` begin with the optimizer."""
+    return args[1] if len(args) > 1 else kwargs.get("closure")
+
+
+def with_closure_wrapped(args: Any, kwargs: Any, wrapper: Callable[[Any], Any]) -> Any:
+    """What a pre-hook returns for the step to call `wrapper(closure)`, after all other hooks."""
+    wrapped = torch.compiler.disable(partial(wrapper, closure_of(args, kwargs)))
+    return args[:1], kwargs | {"closure": wrapped}
+
+
 class Training(ABC):
     def __init__(self, tables: Tables, optimizer: Optimizer, call: Call) -> None:
         self._tables, self._optimizer, self._call = tables, optimizer, call
