@@ -1,5 +1,8 @@
+import ast
+import gc
 import importlib
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import ml_dtypes
@@ -32,6 +35,27 @@ def test_cpu_kernels_are_vectorised_in_single_precision(rule):
     code = fresh.inspect_llvm(kernel.signatures[0])
     assert re.search(r"store <\d+ x float>", code)
     assert not re.search(r"fpext <\d+ x float>", code)
+
+
+def test_two_servers_in_one_process_can_compile_at_once():
+    variant, others, thresholds = Variant.of(aps.SGD(), FLOAT32), [], gc.get_threshold()
+
+    def compile_another_in_mid_parse(*_):
+        if not others and any(isinstance(young, ast.AST) for young in gc.get_objects(0)):
+            gc.set_threshold(*thresholds)
+            others.append(pool.submit(CpuBackend().kernel, variant))
+            wait(others, timeout=0.5)  # in vain, if it waits its turn
+
+    with ThreadPoolExecutor(1) as pool:
+        gc.collect()
+        gc.callbacks.append(compile_another_in_mid_parse)
+        gc.set_threshold(1)
+        try:
+            kernel = CpuBackend().kernel(variant)
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(compile_another_in_mid_parse)
+    assert kernel.signatures == others[0].result().signatures
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 from numpy.typing import NDArray
 
 from aps.kernels.codec import Codec
@@ -65,7 +66,10 @@ class Backend(ABC):
         if variant not in self._kernels:
             if variant.by_row:
                 self.noise(variant.dtype)
-            self._kernels[variant] = self._compile(variant)
+            # In some releases of Python 3.11, `ast.parse` fails if two threads are in it at once.
+            # numba parses too, so its lock is the one to share.
+            with global_compiler_lock:
+                self._kernels[variant] = self._compile(variant)
         return self._kernels[variant]
 
     def codec(self, dtype: str) -> Codec:
