@@ -44,6 +44,7 @@ class Place:
 
     def __init__(self, address: Address, epoch: int = 0) -> None:
         self.now = address, epoch
+        self.shares_memory = True  # until its server has said that it can't
 
 
 def parse_one(text: str) -> Address:
@@ -53,7 +54,22 @@ def parse_one(text: str) -> Address:
             f"{text!r} is not a server's address; write HOST:PORT with a port from 1 to 65535, "
             "such as 127.0.0.1:7000 or [::1]:7000"
         )
-    return Address(match[1] or match[2], int(match[3]))
+    return Address(parse_host(match[1] or match[2]), int(match[3]))
+
+
+def parse_host(text: str) -> str:
+    """A name or an IP address. IPv6 may be in brackets."""
+    host = text.strip().removeprefix("[").removesuffix("]")
+    with contextlib.suppress(ValueError):
+        if ":" in host:
+            ipaddress.IPv6Address(host)
+            return host
+        if host.encode("idna"):  # as the resolver will
+            return host
+    raise UsageError(
+        f"{text!r} is not a host; write a name or an IP address, such as node1, 127.0.0.1 or "
+        "[::1], with no port and no doubled dot"
+    )
 
 
 def parse_etcd(text: str) -> Etcd:

@@ -37,7 +37,7 @@ class LocalCluster:
         limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
         self._device, self._arguments = device, []
         if checkpoint_dir is not None:
-            self._arguments.append(f"--checkpoint-dir={os.fspath(checkpoint_dir)}")
+            self._arguments.append(f"--checkpoint-dir={limits.path('checkpoint_dir', checkpoint_dir)}")
         alone = isinstance(plugins, (str, os.PathLike, ModuleType))
         for plugin in cast(Iterable[Plugin], [plugins] if alone else plugins):
             where = plugin.__file__ if isinstance(plugin, ModuleType) else plugin

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
+from aps import machine
 from aps.errors import UsageError
 from aps.processes import Failure, Family
 from aps.relay import Relay
@@ -20,7 +21,7 @@ class Crew:
     ) -> None:
         self._command, self._max_restarts = command, max_restarts
         # Left alone, each worker's torch or BLAS would start a thread for every core.
-        threads = max((os.cpu_count() or 1) // size, 1)
+        threads = max(machine.cores() // size, 1)
         defaults = {"PYTHONUNBUFFERED": "1"} | (
             {"OMP_NUM_THREADS": str(threads)} if size > 1 else {}
         )

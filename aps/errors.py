@@ -56,3 +56,7 @@ class StoppedError(UnavailableError):
 
 class ProtocolError(UnavailableError):
     """The other end sent something that the protocol doesn't allow."""
+
+
+class _SharingError(ProtocolError):
+    """A server can't map a client's memory. Only transport="shm" lets a user meet this."""

@@ -2,6 +2,8 @@
 
 import math
 import operator
+import os
+from pathlib import Path
 from typing import Any
 
 from aps.errors import LimitError, UsageError
@@ -47,6 +49,15 @@ def name(what: str, value: object) -> str:
         raise UsageError(f"{what} must be a non-empty string, not {value!r}")
     at_most(len(value), NAME_LENGTH, f"characters in {what}", "use a shorter one")
     return value
+
+
+def path(what: str, value: str | os.PathLike[str]) -> Path:
+    """Path("") is the current folder, which is not what an unset variable was to mean."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise UsageError(
+            f"{what} must be a path, not {value!r}; if it comes from a variable, set that"
+        )
+    return Path(value)
 
 
 def real(what: str, value: Any) -> float:

@@ -70,7 +70,7 @@ class Link(Lasting):
         if isinstance(body, Refused):
             self._route(body.table).on_refused(body)
         elif isinstance(body, Refusal):
-            self.fail(body.error(self.address))
+            self.on_refusal(body.error(self.address))
         else:
             super().on_message(number, body)
 

@@ -11,6 +11,7 @@ from aps.coq import CoQueue, Operation
 from aps.discovery.directory import Directory
 from aps.errands import stop_job
 from aps.errors import ApsError, EvictedError, UnavailableError, UsageError
+from aps.machine import allow_many_connections
 from aps.options import Options
 from aps.session import Session
 
@@ -19,6 +20,7 @@ log = logging.getLogger("aps")
 
 class Membership:
     def __init__(self, options: Options) -> None:
+        allow_many_connections()
         self.options = options
         self._directory = Directory(options.where)
         self._session: Session | None = None

@@ -1,5 +1,6 @@
 """A client's options: checked where the user gives them, with the launcher's defaults."""
 
+import logging
 import os
 import socket
 import ssl
@@ -16,10 +17,13 @@ from aps.errors import UsageError
 from aps.protocol.messages import Patterns
 from aps.rules import Rule
 
+log = logging.getLogger("aps")
+
 # What `aps run`, torchrun and Slurm set, in order of precedence
 RANK = ("APS_RANK", "RANK", "SLURM_PROCID")
 WORKERS = ("APS_WORKERS", "WORLD_SIZE", "SLURM_NTASKS")
 RESTARTS = ("APS_RESTARTS",)
+SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers a batch script's and a shell's own step from here
 
 Optimizer = Rule | Mapping[str, Rule]
 
@@ -69,6 +73,12 @@ class Options:
         rank = _from_environment(RANK, 0)
         if workers is None:
             workers = _from_environment(WORKERS, 1) or 1
+            if workers > 1 and not readonly and _counted_by_sbatch():
+                log.warning(
+                    "expecting %d workers, since SLURM_NTASKS says so, but `srun` didn't start "
+                    "this process; if it is the only worker, pass workers=1",
+                    workers,
+                )
         limits.at_most(limits.whole("workers", workers, 1), limits.SESSIONS, "workers", "use fewer")
         if name is None:
             name = f"{socket.gethostname()}/{f'pid{os.getpid()}' if rank is None else rank}"
@@ -125,6 +135,13 @@ def _mode(consistency: Consistency | None) -> Consistency | None:
             f"consistency must be aps.Async(), aps.Bounded(s) or aps.Sync(), not {consistency!r}"
         )
     return consistency
+
+
+def _counted_by_sbatch() -> bool:
+    """A batch script has its job's SLURM_NTASKS, but only what `srun` starts is in a step."""
+    source = next(name for name in WORKERS if os.environ.get(name, "").strip())
+    step = os.environ.get("SLURM_STEP_ID", os.environ.get("SLURM_STEPID", ""))
+    return source == "SLURM_NTASKS" and not (step.isdecimal() and int(step) < SPECIAL_STEPS)
 
 
 def _from_environment(names: tuple[str, ...], least: int) -> int | None:

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import os
-import resource
-import select
+import selectors
 import signal
 import subprocess
 import sys
@@ -12,8 +11,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from aps import limits
 from aps.errors import UnavailableError
+from aps.machine import allow_many_connections
 
 READY = "serving on "
 START_SECONDS = 120.0
@@ -28,6 +27,7 @@ class Family:
     """
 
     def __init__(self, grace: float = GRACE_SECONDS) -> None:
+        allow_many_connections()  # each child takes a few
         self._grace = grace
         self.children: list[subprocess.Popen[bytes]] = []
 
@@ -92,8 +92,10 @@ def start_servers(
 
 def _await_address(server: "subprocess.Popen[bytes]") -> str:
     assert server.stdout
-    if not select.select([server.stdout], [], [], START_SECONDS)[0]:
-        raise UnavailableError(f"a server took over {START_SECONDS:g} s to start")
+    with selectors.PollSelector() as selector:  # `select` takes only the first 1,024 descriptors
+        selector.register(server.stdout, selectors.EVENT_READ)
+        if not selector.select(START_SECONDS):
+            raise UnavailableError(f"a server took over {START_SECONDS:g} s to start")
     line = server.stdout.readline().decode(errors="replace").strip()
     if not line.startswith(READY):
         raise UnavailableError(line or f"a server failed to start, with status {server.wait()}")
@@ -124,11 +126,3 @@ async def when_orphaned(parent: int | None, stop: Callable[[], object]) -> None:
         while os.getppid() == parent:
             await asyncio.sleep(0.5)
         stop()
-
-
-def allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * limits.CONNECTIONS
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -14,7 +14,7 @@ from aps.access import Access
 from aps.address import is_loopback
 from aps.errors import ApsError, UnavailableError, UsageError
 from aps.loops import LoopThread
-from aps.processes import allow_many_connections
+from aps.machine import allow_many_connections
 
 __all__ = ["Cluster"]
 
@@ -45,7 +45,9 @@ class Cluster:
         self._plugins = [plugins] if isinstance(plugins, str) else list(map(str, plugins))
         self._token = Access.of(None, token).token
         self._public = options.flag("insecure", insecure) or bool(self._token)
-        self._folder = None if checkpoint_dir is None else Path(checkpoint_dir).absolute()
+        self._folder = None
+        if checkpoint_dir is not None:
+            self._folder = limits.path("checkpoint_dir", checkpoint_dir).expanduser().absolute()
         self._timeout = limits.number("timeout", timeout, 0)
         needs = {"num_cpus": 1, "num_gpus": int(device == "cuda"), "scheduling_strategy": "SPREAD"}
         self._options: dict[str, Any] = {**needs, **(actor_options or {})}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from aps import limits
 from aps.access import Access
-from aps.address import Address, Etcd, is_loopback
+from aps.address import Address, Etcd, is_loopback, parse_host
 from aps.advertising import public_address
 from aps.checkpoint.folder import Folder
 from aps.checkpoint.manifest import Manifest
@@ -68,7 +68,7 @@ class Server:
         shards: int = 1,
         backups: int = 0,
     ) -> None:
-        self._where, self._advertise, self._insecure = (host, port), advertise, insecure
+        self._where, self._advertise, self._insecure = (parse_host(host), port), advertise, insecure
         self._certificate, self._join, self._shape = certificate, join, (shards, backups)
         self._election: Election | None = None
         self._stopping = asyncio.Event()

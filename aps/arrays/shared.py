@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aps import libc, limits
+from aps import libc, limits, machine
 from aps.errors import UsageError
 from aps.layout import numpy_dtype
 
@@ -35,8 +35,8 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[A
     except TypeError:
         raise UsageError(f'dtype must be NumPy\'s, such as "float32", not {dtype!r}') from None
     size = math.prod(sides) * element.itemsize
-    memory = mmap.PAGESIZE * os.sysconf("SC_PHYS_PAGES")
-    limits.at_most(size, memory, "bytes in an array", "that is all of this machine's memory")
+    fix = "that is all the memory that this process may use"
+    limits.at_most(size, machine.memory(), "bytes in an array", fix)
     if SUPPORTED and size:
         with contextlib.suppress(OSError):  # as under `ulimit -f`; any array will do for a client
             return arena.allocate(size).view(element).reshape(sides)

@@ -30,7 +30,10 @@ def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
     tensors = _gather(folder, found, group)
     partial = (target := target.expanduser()).parent / f".{secrets.token_hex(8)}.partial"
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # the umask's, where safetensors would leave 0600
         safetensors.numpy.save_file(tensors, partial, {"format": "pt"})  # as transformers expects
+        partial.chmod(mode)
         partial.replace(target)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"can't write {target} ({error}); choose another file") from None

@@ -18,7 +18,8 @@ from aps.address import Where, is_loopback, parse
 from aps.cli import job_options, server_options
 from aps.dashboard.launch import keyed, url_of
 from aps.errors import UsageError
-from aps.processes import allow_many_connections, when_orphaned
+from aps.machine import allow_many_connections
+from aps.processes import when_orphaned
 from aps.transport.listener import listen
 
 TIMEOUT = 3.0

@@ -18,12 +18,12 @@ from aps.address import parse_etcd
 from aps.cli import server_options as option
 from aps.errors import ApsError, UsageError
 from aps.kernels.devices import expand
+from aps.machine import allow_many_connections
 from aps.processes import (
     GRACE_SECONDS,
     READY,
     SAVING_SECONDS,
     Family,
-    allow_many_connections,
     first_failure,
     start_servers,
     when_orphaned,

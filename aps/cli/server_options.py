@@ -53,6 +53,13 @@ def parse_bytes(text: str) -> int:
     return size
 
 
+def parse_path(text: str) -> Path:
+    try:
+        return limits.path("it", text)
+    except UsageError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 Advertise = Annotated[
@@ -81,11 +88,11 @@ Insecure = Annotated[
     bool, typer.Option("--insecure", help="Listen beyond loopback with no APS_TOKEN.")
 ]
 TlsCert = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Speak only TLS, with this PEM.")
+    Path | None, typer.Option(parser=parse_path, metavar="FILE", help="Speak only TLS, with this PEM.")
 ]
-TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if that is apart.")]
+TlsKey = Annotated[Path | None, typer.Option(parser=parse_path, metavar="FILE", help="Its key, if that is apart.")]
 CheckpointDir = Annotated[
-    Path | None, typer.Option(metavar="FOLDER", help="Restore from here, and save here.")
+    Path | None, typer.Option(parser=parse_path, metavar="FOLDER", help="Restore from here, and save here.")
 ]
 CheckpointEvery = Annotated[
     float | None, typer.Option(min=0, metavar="SECONDS", help="0 means never.  [default: 600]")

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from aps import machine
 from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
 from aps.kernels.jit import compiled, inlined, prefetch, vector
 from aps.kernels.source import Variant, formula_source
@@ -26,7 +26,7 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.capacity = machine.memory()
 
     def zeros(self, size: int, dtype: np.dtype[Any]) -> Array:
         # Aligned, so that no vector straddles two cache lines.

@@ -66,7 +66,7 @@ class Channel(Lasting):
             self.trouble = 0.0
             self._answer(number, body.error(self.address) if isinstance(body, Refusal) else body)
         elif isinstance(body, Refusal):
-            self.fail(body.error(self.address))
+            self.on_refusal(body.error(self.address))
         elif isinstance(body, Stopped):
             self.fail(StoppedError(f"server {self.address} was stopped, so the job is over"))
         else:

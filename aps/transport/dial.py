@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import hmac
 import itertools
+import logging
 import os
 import secrets
 
@@ -12,13 +14,16 @@ from msgspec.structs import replace
 from aps import limits
 from aps.access import Access, proof
 from aps.address import Address, Place
-from aps.errors import ApsError, AuthError, UnavailableError
+from aps.errors import ApsError, AuthError, ProtocolError, UnavailableError, _SharingError
 from aps.loops import patience
+from aps.machine import lack_of_descriptors
 from aps.protocol.frames import PING, Header
 from aps.protocol.job import restarted
 from aps.protocol.messages import Challenge, Hello, Message, Proof, Refusal, Welcome
 from aps.transport.connect import connect
 from aps.transport.stream import Handler, Opener, Stream
+
+log = logging.getLogger("aps")
 
 ATTEMPT_SECONDS = 10.0  # a connection made during a partition may never recover
 QUICK_ATTEMPTS = 50  # for about a second, since a backup takes over sooner than that
@@ -34,20 +39,33 @@ async def dial(
     instance: int | None = None,
 ) -> tuple[Stream, Welcome]:
     """Return a stream that reports to `handler`. With `instance`, no other will do."""
-    reason = "no answer"
+    reason, shortage = "no answer", None
     with contextlib.suppress(TimeoutError):
         async with patience(timeout):
             for attempt in itertools.count() if timeout > 0 else ():
                 try:
                     return await _attempt(place, access, hello, handler, instance)
+                except _SharingError as error:
+                    give_up_sharing(place, access, error)
                 except ApsError:  # an answer, and trying again would get the same
                     raise
                 except OSError as error:
+                    shortage = lack_of_descriptors(error)
                     reason = _explain(error) or reason
                 await asyncio.sleep(PAUSES[attempt > QUICK_ATTEMPTS])
+    if shortage:
+        raise UnavailableError(f"can't connect to server {place.now[0]}, since {shortage}")
     raise UnavailableError(
         f"can't reach server {place.now[0]} ({reason}); check that `aps serve` is running there"
     )
+
+
+def give_up_sharing(place: Place, access: Access, error: _SharingError) -> None:
+    """Use TCP from now on, unless the user has asked for shared memory alone."""
+    if access.transport != "auto":
+        raise ProtocolError(f'{error}; use transport="auto" or "tcp"') from None
+    place.shares_memory = False
+    log.warning("%s, so TCP is used instead", error)
 
 
 def _explain(error: OSError) -> str:
@@ -60,6 +78,7 @@ async def _attempt(
     place: Place, access: Access, hello: Hello, handler: Handler, instance: int | None
 ) -> tuple[Stream, Welcome]:
     address, epoch = place.now
+    access = access if place.shares_memory else dataclasses.replace(access, transport="tcp")
     async with patience(ATTEMPT_SECONDS, lambda: place.now != (address, epoch)):
         greeting = _Greeting(await connect(address, access), address, access.token, hello)
         try:

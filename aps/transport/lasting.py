@@ -1,16 +1,15 @@
 """A client's connection to one server, which outlives its sockets."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from aps.access import Access
 from aps.address import Address, Place
-from aps.errors import ApsError
+from aps.errors import ApsError, _SharingError
 from aps.loops import ticks
 from aps.protocol.messages import Hello, Welcome
-from aps.transport.dial import dial
+from aps.tasks import Tasks
+from aps.transport.dial import dial, give_up_sharing
 from aps.transport.stream import Handler, Stream
 
 
@@ -32,7 +31,7 @@ class Lasting(Handler, ABC):
         self.error: ApsError | None = None
         self.trouble = 0.0  # seconds; a subclass clears it when work advances
         self._hello, self._timeout, self._on_failure = hello, timeout, on_failure
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks(self.fail)
 
     @property
     def address(self) -> Address:
@@ -48,7 +47,7 @@ class Lasting(Handler, ABC):
             stream.close()
             raise self.error
         if not self._tasks:
-            self._start(self._watch())
+            self._tasks.start(self._watch())
         self.stream = stream
         self._resume(stream)
         stream.flush()
@@ -58,20 +57,29 @@ class Lasting(Handler, ABC):
         if self.stream:
             self.stream.close()
             self.stream = None
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
     def fail(self, error: ApsError) -> None:
         if not self.error:
             self.close(error)
             self._on_failure(error)
 
+    def on_refusal(self, error: ApsError) -> None:
+        """The server is closing this connection, and says why."""
+        if not (isinstance(error, _SharingError) and self.stream):
+            return self.fail(error)
+        try:
+            give_up_sharing(self.place, self._access, error)
+        except ApsError as final:
+            return self.fail(final)
+        return self.stream.fail(ConnectionResetError())
+
     def on_lost(self, error: Exception) -> None:
         self.stream = None
         if isinstance(error, ApsError) or not isinstance(error, OSError):
             self.fail(ApsError(f"the connection to server {self.address} failed: {error!r}"))
         else:
-            self._start(self._reopen())
+            self._tasks.start(self._reopen())
 
     @abstractmethod
     def _resume(self, stream: Stream) -> None:
@@ -79,11 +87,6 @@ class Lasting(Handler, ABC):
 
     def _beat(self, stream: Stream) -> None:
         """Called several times per timeout, while connected."""
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     async def _reopen(self) -> None:
         try:

@@ -2,27 +2,37 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aps import limits
-from aps.address import Address
+from aps.address import Address, parse_host
 from aps.arrays.shared import SUPPORTED
 from aps.errors import UnavailableError
+from aps.machine import lack_of_descriptors
+from aps.protocol import frames
+from aps.protocol.messages import Refusal
 from aps.transport import shm, tls
 from aps.transport.stream import Opener
 from aps.transport.tcp import TcpStream
 
+log = logging.getLogger("aps")
+
+COMPLAINT_SECONDS = 60.0
+
 
 def listen(host: str, port: int, options: str = "--host or --port") -> socket.socket:
+    host = parse_host(host)
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, where = min(found)  # IPv4 first, where a name has both
         return socket.create_server(where[:2], family=family, backlog=4096)
-    except (OSError, UnicodeError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
         raise UnavailableError(
             f"can't listen on {Address(host, port)}: {reason}; choose another {options}"
         ) from None
@@ -41,7 +51,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._pauses: dict[socket.socket, asyncio.TimerHandle] = {}
-        self._socks = [sock]
+        self._socks, self._complaint_due = [sock], 0.0
         if SUPPORTED:
             with contextlib.suppress(OSError):  # the name is taken, and TCP will have to do
                 name = shm.door(Address(*sock.getsockname()[:2]))
@@ -78,13 +88,20 @@ class Listener:
                     self._accept(partial(TcpStream, sock), str(Address(*where[:2])))
         except BlockingIOError:
             return
-        except OSError:  # out of descriptors, or reset before it was accepted
+        except OSError as error:  # out of descriptors, or reset before it was accepted
+            if (cause := lack_of_descriptors(error)) and time.monotonic() > self._complaint_due:
+                self._complaint_due = time.monotonic() + COMPLAINT_SECONDS
+                log.warning("new clients must wait, since %s", cause)
             self._loop.remove_reader(listening.fileno())
             self._pauses[listening] = self._loop.call_later(0.05, self._listen, listening)
 
     async def _share(self, sock: socket.socket) -> Opener:
         await tls.ready(sock, writing=False)
-        memory = shm.take(sock)
+        try:
+            memory = shm.take(sock)
+        except OSError as error:
+            sock.send(frames.PREAMBLE + frames.message(Refusal.of(shm.unmappable(error))))
+            raise
         return partial(shm.SharedStream, socket.socket(fileno=sock.detach()), memory=memory)
 
     async def _secure(self, sock: socket.socket) -> Opener:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from aps import libc
 from aps.address import Address
 from aps.arrays.shared import arena, sealed
-from aps.errors import ProtocolError
+from aps.errors import ProtocolError, _SharingError
 from aps.protocol.frames import HEADER, MAPPED, NUDGE, RINGED, ROOM, Header, pack
 from aps.transport.ring import RING_BYTES, Reader, Writer
 from aps.transport.stream import SMALL, Handler, Stream
@@ -73,6 +73,10 @@ def take(sock: socket.socket) -> Memory:
     finally:
         for file in files:
             os.close(file)
+
+
+def unmappable(error: OSError) -> _SharingError:
+    return _SharingError(f"it can't map this client's memory ({error.strerror or error})")
 
 
 def _safe_size(file: int) -> int:
@@ -162,10 +166,7 @@ class SharedStream(Stream):
             try:
                 self._arrays = libc.mapped(self._arena, 0, size, writable=False).data
             except OSError as error:
-                raise ProtocolError(
-                    f"the server can't map {size:,} bytes of this client's ({error.strerror}); "
-                    'use transport="tcp"'
-                ) from None
+                raise unmappable(error) from None
         if offset + length > len(self._arrays):
             raise ProtocolError("a block lies outside the shared memory")
         return self._arrays[offset : offset + length]
