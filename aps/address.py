@@ -42,9 +42,19 @@ Where = tuple[Address, ...] | Etcd
 class Place:
     """Where a shard is served, and in which epoch. Another thread may move it."""
 
-    def __init__(self, address: Address, epoch: int = 0) -> None:
+    def __init__(self, address: Address, epoch: int = 0, instance: int = 0) -> None:
         self.now = address, epoch
+        self._instance = instance
+        self.reached: dict[int, Address] = {}  # by instance, where it last answered
         self.shares_memory = True  # until its server has said that it can't
+
+    def move(self, address: Address, epoch: int, instance: int) -> None:
+        """An instance never goes back to an earlier primary, whatever etcd has come to say."""
+        if instance != self._instance or epoch >= self.now[1]:
+            self._instance, self.now = instance, (address, epoch)
+
+    def has_deposed(self, instance: int, epoch: int) -> bool:
+        return instance == self._instance and epoch < self.now[1]
 
 
 def parse_one(text: str) -> Address:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import signal
 import sys
 from collections.abc import Iterable
 from types import ModuleType
@@ -37,7 +38,9 @@ class LocalCluster:
         limits.at_most(servers, limits.SERVERS, "servers", "use fewer")
         self._device, self._arguments = device, []
         if checkpoint_dir is not None:
-            self._arguments.append(f"--checkpoint-dir={limits.path('checkpoint_dir', checkpoint_dir)}")
+            self._arguments.append(
+                f"--checkpoint-dir={limits.path('checkpoint_dir', checkpoint_dir)}"
+            )
         alone = isinstance(plugins, (str, os.PathLike, ModuleType))
         for plugin in cast(Iterable[Plugin], [plugins] if alone else plugins):
             where = plugin.__file__ if isinstance(plugin, ModuleType) else plugin
@@ -89,7 +92,8 @@ class LocalCluster:
         self._addresses, self._url = [], None
         with self._family:
             self._watchers.close()
-        if any(server.returncode > 0 for server in saving):
+        # One that was already on its way out, having saved, may die of the signal itself.
+        if any(server.returncode not in (0, -signal.SIGTERM) for server in saving):
             raise CheckpointError("the servers stopped without a last checkpoint; see their output")
 
     def _repr_html_(self) -> str | None:

@@ -15,11 +15,13 @@ from typing import Any, TypeVar
 
 from aps import limits
 from aps.errors import NonFiniteError
+from aps.failures import raise_or_log
 from aps.meter import Meter
 from aps.spin import Spinner
 
 T = TypeVar("T")
 Place = tuple[int, int, "Job"]  # in a heap: minus the priority, then a ticket
+Subject = Callable[[], str]  # names what an operation is about, such as "key 3"
 
 
 class Signal:
@@ -56,17 +58,17 @@ class Operation:
 
     __slots__ = (
         "_began", "_left", "_meter", "_seen", "_waiters", "after", "error", "on_cancel",
-        "priority", "result",
+        "priority", "result", "subject",
     )  # fmt: skip
 
-    def __init__(self, meter: Meter, priority: int, after: "Job | None") -> None:
-        self.priority, self.after = priority, after
+    def __init__(self, meter: Meter, priority: int, after: "Job | None", subject: Subject) -> None:
+        self.priority, self.after, self.subject = priority, after, subject
         self.error: Exception | None = None
         self.result: Any = None
         self.on_cancel: list[Callable[[], None]] = []  # called if an awaiter is cancelled
         self._meter, self._began = meter, perf_counter()
         self._left = 0
-        self._seen = False  # its failure has been raised
+        self._seen = False  # its failure has been raised or logged
         self._waiters: list[asyncio.Future[None]] = []
 
     def done(self) -> bool:
@@ -132,12 +134,14 @@ class CoQueue:
         """The number of unfinished coroutines."""
         return len(self._jobs)
 
-    def begin(self, coroutines: int, priority: int = 0) -> Operation:
+    def begin(
+        self, coroutines: int, priority: int = 0, subject: Subject = lambda: "the job"
+    ) -> Operation:
         """Start an operation, if there is room for all its coroutines. Higher priority is first."""
         if len(self._jobs) + coroutines > self._capacity:
             fix = "wait() for some before queueing more"
             limits.at_most(len(self._jobs) + coroutines, self._capacity, "queued transfers", fix)
-        return Operation(self.meter, priority, self._divider)
+        return Operation(self.meter, priority, self._divider, subject)
 
     def put(
         self,
@@ -196,8 +200,8 @@ class CoQueue:
                     heapq.heappush(signal._parked, place)
         self._on_idle()
 
-    async def wait(self) -> None:
-        """Until the queue is empty. Raises the first failure that nobody has yet seen."""
+    async def wait(self, raises: Callable[[Exception], bool] = lambda error: True) -> None:
+        """Until the queue is empty. Then `report` the failures."""
         began = perf_counter()
         self.run()
         if self._jobs:
@@ -211,10 +215,13 @@ class CoQueue:
             finally:
                 self.meter.waiting.stop()
         if self._failed:
-            failed, self._failed = self._failed, []
-            for operation in failed:
-                if operation.error and not operation._seen:
-                    raise operation.error
+            self.report(raises)
+
+    def report(self, raises: Callable[[Exception], bool]) -> None:
+        """Of the failures that nobody has seen, raise the first that it `raises`. Log the rest."""
+        failed, self._failed = self._failed, []
+        unseen = [(each.error, each.subject()) for each in failed if each.error and not each._seen]
+        raise_or_log(unseen, raises)
 
     async def until(self, future: "asyncio.Future[T]") -> T:
         """How a queued coroutine awaits an asyncio future."""

@@ -38,6 +38,8 @@ class Crew:
             time.sleep(0.05)
             if failure := check():
                 return failure
+            if error := self._relay.failure:
+                return Failure(f"the workers' output can't be written ({error.strerror})", 1)
             for rank, child in list(self._running.items()):
                 if child.poll() is not None and (failure := self._exited(rank)):
                     return failure

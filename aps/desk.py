@@ -17,6 +17,7 @@ from aps.control.catalog import Entry
 from aps.control.lead import Lead
 from aps.errors import ApsError, CheckpointError, LimitError, MismatchError, ProtocolError
 from aps.gauges import Gauges
+from aps.overflow import Overflows
 from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
 from aps.protocol.reports import Saving
@@ -27,6 +28,7 @@ from aps.settings import Settings
 from aps.store.dense import DenseShard
 from aps.store.rows import RowShard
 from aps.store.store import Needs, Store
+from aps.tasks import Tasks
 from aps.watches import watch
 
 log = logging.getLogger("aps")
@@ -52,7 +54,10 @@ class Desk:
         self.lead: Lead | None = None
         self.events: EventLog | None = None
         self.gauges, self._census = Gauges(store), Census()
-        self._saver = Saver(store, settings.folder, feed.gate, self._tell_lead_soon)
+        self._tasks, self._overflows = Tasks(settings.on_fault), Overflows(store)
+        self.saver = Saver(
+            store, settings.folder, feed.gate, self._overflows, self._tasks, self._tell_lead_soon
+        )
         self._follower: Follower | None = None
         self._store, self._settings, self._feed = store, settings, feed
         self._send, self._on_event = send, on_event
@@ -62,7 +67,6 @@ class Desk:
         self._silence: dict[int, float] = {}  # by session
         self._compiler = ThreadPoolExecutor(1, "aps-compile")
         self._binding = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
         self._closed = self._done = False
 
     @property
@@ -74,7 +78,7 @@ class Desk:
 
     def standing(self) -> Standing:
         kept = list(self.events.kept) if self.events else []
-        lead, saving = image.image_of(self.lead) if self.lead else None, self._saver.status
+        lead, saving = image.image_of(self.lead) if self.lead else None, self.saver.status
         return Standing(
             self.instance, self.epoch, self.job, self.founding, self._applied, kept, lead, saving
         )
@@ -91,7 +95,7 @@ class Desk:
     async def save(self) -> None:
         """Have the job saved before this server exits, if it keeps checkpoints."""
         if self._settings.folder and self.job:
-            await self._saver.seal(lambda: self._follower.silence if self._follower else 0.0)
+            await self.saver.seal(lambda: self._follower.silence if self._follower else 0.0)
 
     def request(self, session: int, number: int, body: m.Message) -> None:
         try:
@@ -117,6 +121,8 @@ class Desk:
     def tick(self, seconds: float) -> None:
         for session in self._silence:
             self._silence[session] += seconds
+        if self.job:
+            self._overflows.tick((self.gauges.received, self._applied))
         if self.lead:
             self.lead.tick(seconds)
             self._hear(self._report())
@@ -126,9 +132,8 @@ class Desk:
         self._closed = True
         if self._follower:
             self._follower.close()
-        for task in self._tasks:
-            task.cancel()
-        self._saver.close()
+        self._tasks.cancel()
+        self.saver.close()
         self._compiler.shutdown(cancel_futures=True)
 
     def _request(self, session: int, number: int, body: m.Message) -> None:
@@ -153,6 +158,10 @@ class Desk:
                 if self._feed.stream:
                     self._feed.send(Skip(session, body.rounds))
                 self._send(session, number, m.Places(self._store.skip_rounds(session, body.rounds)))
+            case m.Furthest():
+                self._send(session, number, m.Furthest(self._store.round_index.furthest(session)))
+            case m.Missing():
+                self._later(session, number, self._require_missing(body.instances))
             case m.Watch() if session in self._store.sessions:
                 watch(self._send, session, number, body.version, self._store.table(body.table))
             case m.Watch():
@@ -174,9 +183,7 @@ class Desk:
             except Exception as error:  # a plugin's code can fail in any way
                 self._refuse(session, number, error)
 
-        self._tasks.add(task := asyncio.create_task(answer()))
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: work.close())
+        self._tasks.start(answer()).add_done_callback(lambda _: work.close())
 
     async def _compile(self, needs: Needs) -> m.Done:
         await asyncio.wrap_future(self._compiler.submit(needs.compile, self._store.backend))
@@ -187,6 +194,13 @@ class Desk:
             for block in range(len(shard.blocks)):
                 shard.make_block(block)
                 await caught_up(self._store.backend)
+        return m.Done()
+
+    async def _require_missing(self, instances: tuple[int, ...]) -> m.Done:
+        link = self.events or self._follower
+        for server in self.job:
+            if link and server.instance in instances and await link.hears(server.instance):
+                raise MismatchError(f"the job's server {server.address} is still running")
         return m.Done()
 
     async def _bind(self, bind: m.Bind) -> m.Founding:
@@ -221,14 +235,16 @@ class Desk:
     def _take_place(self, standing: Standing) -> None:
         store, settings = self._store, self._settings
         self.job, self.founding, self._applied = standing.job, standing.founding, standing.applied
-        self._saver.status = standing.saving or Saving()
+        self.saver.status = standing.saving or Saving()
         self._silence = dict.fromkeys(store.sessions, 0.0)
-        store.cut.on_news = self._tell_lead_soon
+        store.snapshot_cut.on_news = store.checkpoint_cut.on_news = self._tell_lead_soon
         lead, *others = (server.instance for server in self.job)
         if store.index:
             self._follower = Follower(lead, settings, self._feed.gate, self._report, self._follow)
             return
-        self.lead = Lead(len(self.job), exit_when_done=settings.exit_when_done)
+        self.lead = Lead(
+            len(self.job), exit_when_done=settings.exit_when_done, patience=settings.evict_after
+        )
         self.lead.saves.every = settings.checkpoint_every if settings.folder else 0
         tables = store.tables.values()
         entries = (Entry(t.id, t.declaration, t.initialiser, t.home, self._applied) for t in tables)
@@ -239,8 +255,9 @@ class Desk:
 
     def _survey(self, survey: m.Survey) -> m.Report:
         feed, shard = self._feed, self.gauges.read(sample=survey.sample)
+        shard = replace(shard, overflows=self._overflows.report())
         lead = self._census.read(self.lead, survey) if self.lead else None
-        saving = self._saver.status if self._settings.folder else None
+        saving = self.saver.status if self._settings.folder else None
         backup = (1.0 if feed.whole else feed.progress) if feed.stream and not feed.lost else None
         return m.Report(
             self.instance, self.job, shard, lead, self.founding.identity, self.epoch, saving, backup
@@ -251,13 +268,14 @@ class Desk:
 
     def _report(self) -> m.Following:
         suspects = [s for s, quiet in self._silence.items() if quiet > self._settings.evict_after]
-        save, wish = self._saver.report, self._saver.wish
-        news = self._store.hold_ups(), self._store.cut.report(), save and replace(save), wish
+        save, wish = self.saver.report, self.saver.wish
+        cuts = self._store.snapshot_cut.report(), self._store.checkpoint_cut.report()
+        news = self._store.round_index.hold_ups(), *cuts, save and replace(save), wish
         return m.Following(self.instance, self._applied, suspects, *news, self.epoch)
 
     def _tell_lead_soon(self) -> None:
         tell = self._follower.report if self._follower else lambda: self._hear(self._report())
-        asyncio.get_running_loop().call_soon(tell)
+        self._tasks.soon(tell)
 
     def _hear(self, report: m.Following) -> None:
         if not self.lead or self._closed:
@@ -322,5 +340,5 @@ class Desk:
             where = self._settings.folder and self._settings.folder.path
             log.warning("%s", event.error or f"saved checkpoint {event.checkpoint} in {where}")
         self._done |= isinstance(event, m.Stopped)
-        self._saver.apply(event, self.founding)
+        self.saver.apply(event, self.founding)
         self._on_event(event)

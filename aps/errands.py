@@ -58,9 +58,9 @@ async def stop_job(where: Where, access: Access, timeout: float, *, force: bool 
         except UnavailableError:
             if not force:
                 raise
-        await registry.end()
+        await registry.end(force=force)
         while force and registry.records:
-            await registry.swap(min(registry.records), None)
+            await registry.swap(*min(registry.records.items()), None)
     return None
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from aps.errors import CheckpointError, UsageError
+from aps.errors import CheckpointError, MismatchError, UnavailableError, UsageError
 from aps.loops import everyone
 from aps.protocol import messages as m
-from aps.protocol.job import require_same, restarted
+from aps.protocol.job import in_one_place, mismatch, require_same, restarted
 from aps.transport.channel import Channel
 
 Job = tuple[m.Server, ...]
@@ -17,12 +17,13 @@ async def found(
     channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
 ) -> tuple[Job, m.Founding]:
     """A client that has been in a job brings its servers and its identity, and joins no other."""
-    job = tuple(m.Server(c.welcome.instance, str(c.address)) for c in channels)
+    job = tuple(m.Server(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
     _require_distinct(job)
     stale = [c for c in channels if c.welcome.job and _instances(c.welcome.job) != _instances(job)]
     for channel in stale:
         if not _restarted_in_place(channel, job, discovered):
             require_same(channel.welcome.job, job)
+    await everyone(_require_replaced_gone(channel, job, discovered) for channel in stale)
     if current := [c for c in channels if c.welcome.job and c not in stale]:
         founding, stale = m.Founding(current[0].welcome.identity), []  # another client was first
     else:
@@ -70,14 +71,18 @@ async def _choose(channels: Sequence[Channel]) -> m.Founding:
         )
     highest = max(shelf.highest for shelf in shelves)
     faults = {number: text for shelf in shelves for number, text in shelf.damage.items()}
-    for number in sorted({n for shelf in shelves for n in shelf.checkpoints}, reverse=True):
+    flaws = {number: text for shelf in shelves for number, text in shelf.flaws.items()}
+    passed_over = {number for shelf in shelves for number in shelf.passed_over}
+    numbers = {number for shelf in shelves for number in shelf.checkpoints}
+    for number in sorted(numbers, key=lambda number: (number in passed_over, -number)):
         try:
             text = await _recall(channels, number)
             await everyone(c.ask(m.Vouch(text, i, len(channels))) for i, c in enumerate(channels))
         except CheckpointError as error:
             faults[number] = str(error)
         else:
-            loss = _listed({n: fault for n, fault in faults.items() if n > number})
+            later = _listed({n: fault for n, fault in (flaws | faults).items() if n > number})
+            loss = "; ".join(filter(None, [flaws.get(number), later]))
             return m.Founding(next(iter(jobs)), lead.label, number, highest, loss)
     if faults:
         raise CheckpointError(
@@ -105,9 +110,23 @@ def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
     before = survivor.welcome.job
     return len(before) == len(job) and all(
         old.instance == new.instance
-        or (new.instance not in _instances(before) and (discovered or old.address == new.address))
+        or (new.instance not in _instances(before) and (discovered or in_one_place(old, new)))
         for old, new in zip(before, job, strict=True)
     )
+
+
+async def _require_replaced_gone(survivor: Channel, job: Job, discovered: bool) -> None:
+    """A healthy job must not go back to a checkpoint for an empty server that poses as its own."""
+    before = survivor.welcome.job
+    try:
+        await survivor.ask(m.Missing(tuple(set(_instances(before)) - set(_instances(job)))))
+    except MismatchError as error:
+        if not discovered:
+            raise mismatch(before, job) from None
+        raise UnavailableError(
+            f"{error}, but etcd names an empty one in its place; try again in a few seconds, "
+            "when that server has put etcd right"
+        ) from None
 
 
 def _instances(job: Job) -> list[int]:

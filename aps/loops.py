@@ -18,6 +18,7 @@ class LoopThread:
 
     def __init__(self, name: str) -> None:
         self.loop = uvloop.new_event_loop()
+        self.stack = contextlib.AsyncExitStack()  # for the loop to unwind when it is closed
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
@@ -32,7 +33,11 @@ class LoopThread:
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-            runner.run(self._closing.wait())
+            runner.run(self._live())
+
+    async def _live(self) -> None:
+        async with self.stack:
+            await self._closing.wait()
 
 
 async def ticks(period: float) -> AsyncIterator[float]:

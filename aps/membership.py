@@ -18,6 +18,15 @@ from aps.session import Session
 log = logging.getLogger("aps")
 
 
+def _actionable(error: Exception) -> bool:
+    """With the servers gone, there is nobody left to finish the work with."""
+    return isinstance(error, EvictedError) or not isinstance(error, UnavailableError)
+
+
+def _never(error: Exception) -> bool:
+    return False
+
+
 class Membership:
     def __init__(self, options: Options) -> None:
         allow_many_connections()
@@ -80,17 +89,14 @@ class Membership:
                 if not isinstance(error, EvictedError):
                     raise
 
-    async def stop(self, shutdown: bool) -> None:
+    async def stop(self, shutdown: bool, raises: Callable[[Exception], bool] = _actionable) -> None:
+        """Finish queued work and leave. The failures that it doesn't raise are logged."""
         if not self._process:
             return
         session = self.running()
         try:
             try:
-                await session.queue.wait()
-            except EvictedError:
-                raise
-            except UnavailableError as error:  # there is nobody left to finish it with
-                log.warning("stopping with work unfinished: %s", error)
+                await session.queue.wait(raises)
             finally:
                 if not len(session.queue):
                     await (self._stop_servers() if shutdown else self._leave())
@@ -105,13 +111,14 @@ class Membership:
             await self.stop(shutdown=False)
         elif isinstance(error, Exception) and not (self._process and self._may_wait_for_others()):
             with contextlib.suppress(ApsError):  # it would hide the caller's own
-                await self.stop(shutdown=False)
+                await self.stop(shutdown=False, raises=_never)
         else:  # Ctrl-C, a cancellation, or work that may never end: wait for nothing
             self.abandon()
 
     def abandon(self, cause: ApsError | None = None) -> None:
         self._process = None
         if self._session:
+            self._session.queue.report(_never)
             self._session.end(cause or UnavailableError("the client has stopped"))
         self._directory.close()
 

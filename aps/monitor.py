@@ -92,6 +92,11 @@ class Monitor:
         answers = await everyone(channel.ask(m.Places()) for channel in self._channels)
         return [answer.rounds for answer in answers if isinstance(answer, m.Places)]
 
+    async def furthest(self) -> int:
+        """The most rounds that this worker has passed, in any table on any server."""
+        asked = (channel.expect(m.Furthest(), m.Furthest) for channel in self._channels)
+        return max(answer.rounds for answer in await everyone(asked))
+
     async def ask_all(self, request: m.Message) -> None:
         await everyone(channel.ask(request) for channel in self._channels)
 

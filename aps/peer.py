@@ -158,7 +158,7 @@ class Peer(Handler):
     def _watch(self, table: Table) -> None:
         table.watchers[self._session, PEER] = self._stir
         idle = table in self._held or not self._opened[table.id][1].block
-        if idle and (table.rounds or table.fence) and table not in self._awaited:
+        if idle and (table.rounds or table.fences) and table not in self._awaited:
             self._awaited.add(table)
             self._blocked.start()
 
@@ -191,9 +191,13 @@ class Peer(Handler):
 
     def _resume(self) -> None:
         self._due = False
-        if not self.stream.closed:
-            self._outflow.pump()
-            self.stream.flush()
+        try:
+            if not self.stream.closed:
+                self._outflow.pump()
+                self.stream.flush()
+        except Exception as error:  # a bug, and the client must not be left waiting
+            self.stream.fail(error)
+            raise
 
     def _acknowledge(self, table: Table, cursor: Cursor, credit: int) -> None:
         if cursor.refused and cursor.refused.sequence == cursor.sequence - 1 and not cursor.block:

@@ -61,10 +61,11 @@ class Pull:
             deliver(block, shard.versions[block], memoryview(self.cursor.replies[block]))
             return shard.lengths[block]
         # A reader that has lost its cut gets live values, and learns of it from the lead.
-        marked = False
-        if (fence := self.table.fence) and fence.cut == self.source:
-            marked, fence.progress = True, fence.progress + 1
-        shard.fetch(block, deliver, marked=marked, halved=self.halved)
+        mark = None
+        for fence in self.table.fences:
+            if fence.cut == self.source and not fence.hold.checkpoint:
+                mark, fence.progress = fence.marked, fence.progress + 1
+        shard.fetch(block, deliver, mark, halved=self.halved)
         return shard.lengths[block]
 
 

@@ -11,15 +11,14 @@ CHUNK = 64 * 1024  # a line that is longer goes on in pieces
 
 class Relay:
     def __init__(self) -> None:
+        self.failure: OSError | None = None  # that has ended a pipe's thread
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def pipe(self, prefix: str, target: int) -> IO[bytes]:
         """A pipe for a child to write to, whose lines go to the descriptor `target`."""
         ours, theirs = os.pipe()
-        copy = threading.Thread(
-            target=self._copy, args=(ours, prefix.encode(), target), daemon=True
-        )
+        copy = threading.Thread(target=self._run, args=(ours, prefix.encode(), target), daemon=True)
         copy.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), copy]
         return os.fdopen(theirs, "wb")
@@ -35,6 +34,12 @@ class Relay:
                 thread.join(0.05)
                 if self._lock.locked():
                     deadline = time.monotonic() + seconds
+
+    def _run(self, source: int, prefix: bytes, target: int) -> None:
+        try:
+            self._copy(source, prefix, target)
+        except OSError as error:  # a full disk, say
+            self.failure = error
 
     def _copy(self, source: int, prefix: bytes, target: int) -> None:
         rest = b""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from aps.address import Place, parse_one
@@ -10,6 +10,7 @@ from aps.errors import ApsError, ProtocolError, UnavailableError
 from aps.loops import ticks
 from aps.protocol import messages as m
 from aps.settings import Settings
+from aps.tasks import Tasks
 from aps.transport.dial import dial
 from aps.transport.gate import Gate
 from aps.transport.stream import Handler, Stream
@@ -17,6 +18,7 @@ from aps.transport.stream import Handler, Stream
 log = logging.getLogger("aps")
 
 PERIOD = 0.25
+LISTEN_SECONDS = 6 * PERIOD  # for a server that is alive to be heard
 PATIENCE = 4.0  # of silence, before the lead is dialled afresh
 
 
@@ -28,7 +30,7 @@ class EventLog:
         self._epochs = dict.fromkeys(followers, 0)
         self._streams: dict[int, Stream] = {}
         self.kept: deque[tuple[int, m.Event]] = deque()
-        self._on_report = on_report
+        self._on_report, self._heard = on_report, Counter[int]()  # reports, by instance
 
     @property
     def delivered(self) -> bool:
@@ -40,12 +42,16 @@ class EventLog:
         for stream in self._streams.values():
             stream.send(event, number)
 
+    async def hears(self, instance: int) -> bool:
+        return await _grows(lambda: self._heard[instance], self._streams.get(instance))
+
     def hear(self, stream: Stream, report: m.Following) -> None:
         if report.instance not in self._applied:
             raise ProtocolError("that server is no shard of this job")
         if report.epoch < self._epochs[report.instance]:
             return  # it has been deposed, and suspects workers that have merely moved on
         self._epochs[report.instance], self._applied[report.instance] = report.epoch, report.event
+        self._heard[report.instance] += 1
         while self.kept and self.kept[0][0] <= min(self._applied.values()):
             self.kept.popleft()
         if self._streams.get(report.instance) is not stream:
@@ -74,7 +80,13 @@ class Follower(Handler):
         self._epoch = 0  # of the lead that it has dialled
         self._stream: Stream | None = None
         self._lost = asyncio.Event()
-        self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._beat())]
+        self._heard = 0  # messages
+        self._tasks = Tasks(settings.on_fault)
+        self._tasks.start(self._follow())
+        self._tasks.start(self._beat())
+
+    async def hears(self, instance: int) -> bool:
+        return instance == self._lead and await _grows(lambda: self._heard, self._stream)
 
     def learn(self, own: str | None, clients: str) -> None:
         """Note where the lead says it is, and where the latest client found it."""
@@ -88,10 +100,10 @@ class Follower(Handler):
         self.report()
         if self._stream:
             self._stream.close()
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
     def on_message(self, number: int, body: m.Message) -> None:
+        self._heard += 1
         if isinstance(body, m.Event):
             self._apply(number, body)
 
@@ -138,6 +150,15 @@ class Follower(Handler):
                 self.silence = silence = 0.0
             stream.heard = False
             stream.send(self._report())
-            if silence > PATIENCE or ((place := self._place()) and place.now[1] > self._epoch):
+            place = self._place()
+            if silence > PATIENCE or (place and place.has_deposed(self._lead, self._epoch)):
                 silence = 0.0
                 stream.fail(TimeoutError())
+
+
+async def _grows(count: Callable[[], int], stream: Stream | None) -> bool:
+    """Does another message arrive, before the stream closes or has been silent for too long?"""
+    before, waited, pauses = count(), 0.0, ticks(0.01)
+    while stream and not stream.closed and count() == before and waited < LISTEN_SECONDS:
+        waited += await anext(pauses)
+    return count() > before

@@ -20,9 +20,10 @@ from aps.address import Address, Etcd, is_loopback, parse_host
 from aps.advertising import public_address
 from aps.checkpoint.folder import Folder
 from aps.checkpoint.manifest import Manifest
+from aps.departure import Departure
 from aps.desk import Desk
-from aps.discovery.records import Node
-from aps.errors import CheckpointError, UsageError
+from aps.discovery.records import Ended, Node
+from aps.errors import ApsError, CheckpointError, UsageError
 from aps.kernels.devices import open_device
 from aps.loops import ticks
 from aps.protocol import messages as m
@@ -31,15 +32,17 @@ from aps.settings import Settings
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
 from aps.switchboard import Reply, Switchboard
+from aps.tasks import Tasks
 from aps.transport.listener import Listener, listen
 
 if TYPE_CHECKING:
-    from aps.election import Election
+    from aps.election.member import Election
 
 log = logging.getLogger("aps")
 
 TICK = 0.1
 FAREWELL_SECONDS = 2.0  # for the other shards to hear the lead's last events
+FAULT_SECONDS = 300.0  # to save in, when whatever would time that out may be what has failed
 OPEN = Access()
 
 
@@ -73,15 +76,24 @@ class Server:
         self._election: Election | None = None
         self._stopping = asyncio.Event()
         self._failure: Exception | None = None
+        self._fault: ApsError | None = None  # which, unlike a failure, leaves the shard readable
         self._over = False  # the whole job is ending, and not just this server
-        self._ending: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks(self._on_fault)
         rulebook, backend = Rulebook(rules), open_device(device, self.stop)
         self.store = Store(backend, rulebook, max_memory or backend.capacity)
         folder = Folder(checkpoint_dir, join.job if join else None) if checkpoint_dir else None
+        replicated = bool(join and backups)
         self._settings = Settings(
-            access, evict_after, exit_when_done, folder, checkpoint_every, bool(join and backups)
+            access,
+            evict_after,
+            exit_when_done,
+            folder,
+            checkpoint_every,
+            replicated,
+            self._on_fault,
         )
         self.board = Switchboard(self.store, self._settings, self._end_job)
+        self._departure = Departure(self.board, self._has_heir, saves=bool(folder))
 
     @property
     def desk(self) -> Desk:
@@ -96,7 +108,7 @@ class Server:
             self._place(sock := stack.enter_context(listen(*self._where)))
             found = await folder.run(folder.open) if folder else None
             stack.push_async_callback(Listener(sock, self._certificate, self.board.accept).close)
-            stack.callback(asyncio.create_task(self._tick()).cancel)
+            stack.callback(self._tasks.start(self._tick()).cancel)
             stack.callback(self.board.stand_down)
             if self._join:
                 await self._stand_for_election(self._join, found, stack)
@@ -107,8 +119,7 @@ class Server:
 
     async def __aexit__(self, *exception: object) -> None:
         async with self._stack:
-            for task in self._ending:
-                task.cancel()
+            self._tasks.cancel()
             if self._election:
                 await self._election.resign()
             self.board.close(for_good=self._over or not self.board.feed.listed)
@@ -117,25 +128,42 @@ class Server:
         self._failure = self._failure or failure
         self._stopping.set()
 
+    def hurry(self) -> None:
+        """Stop without waiting for a backup to catch up."""
+        self._departure.hurried = True
+        self.stop()
+
     async def wait(self) -> None:
-        """Until the server is told to stop, and has saved. Raises if that or its device fails."""
+        """Until the server is told to stop, and has saved its shard or handed it over.
+
+        Raises if it could do neither, or if it stops because something in it has failed.
+        """
         await self._stopping.wait()
         if self._failure:
             raise self._failure
-        try:
-            if not self._over:  # even if it has a backup, which may have been told to stop too
-                await self.desk.save()
-        except CheckpointError as error:
-            if self.board.serving and not self._covered():
-                raise
-            log.warning("%s", error)
+        if not self._over:
+            await self._depart()
         deadline = time.monotonic() + FAREWELL_SECONDS
         while self.desk.owes_farewell and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
+        if failure := self._failure or self._fault:
+            raise failure
 
-    def _covered(self) -> bool:
-        feed = self.board.feed
-        return feed.listed and feed.whole and not feed.lost
+    async def _depart(self) -> None:
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(FAULT_SECONDS if self._fault else None):
+                    await self._departure.run()
+        except ApsError:
+            if not self._over:  # or the job has been stopped meanwhile, on purpose
+                raise
+
+    def _on_fault(self, fault: ApsError) -> None:
+        self._fault = self._fault or fault
+        self.stop()
+
+    def _has_heir(self) -> bool:
+        return bool(self._election and self._election.has_heir())
 
     def _place(self, sock: socket.socket) -> None:
         self.address, settings = Address(*sock.getsockname()[:2]), self._settings
@@ -160,16 +188,17 @@ class Server:
     async def _stand_for_election(
         self, join: Etcd, found: Manifest | None, stack: contextlib.AsyncExitStack
     ) -> None:
-        from aps.election import Election
+        from aps.election.member import Election
 
-        def ended() -> None:
-            self._over = True
+        def ended(how: Ended) -> None:
+            self._over |= how.force or not self.board.serving  # or it still has a shard to save
             self.stop()
 
         folder, address = self._settings.folder, self._settings.address or ""
         disk = (self._holds(folder, found), found.number) if folder and found else ((), 0)
         node = Node(secrets.token_hex(8), address, *self._shape, *disk)
-        self._election = Election(join, node, self.board, self._settings.access, ended)
+        access = self._settings.access
+        self._election = Election(join, node, self.board, access, ended, self._on_fault)
         self._settings.lead, self._settings.node = self._election.lead, node.number
         await stack.enter_async_context(self._election)
 
@@ -182,16 +211,15 @@ class Server:
                 if reply:
                     text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"
                     return reply(m.Refusal.of(CheckpointError(text)))
-                self._failure = error
-            self._over = True
+                return self._on_fault(error)  # and any backup lives on with the unsaved shard
+            self._over = self._departure.hurried = True
             if self._election:
-                await self._election.end_job()
+                await self._election.end_job(force=request.force)
             if reply:
                 reply(m.Done())
             return self.stop()
 
-        self._ending.add(task := asyncio.create_task(end()))
-        task.add_done_callback(self._ending.discard)
+        self._tasks.start(end())
 
     async def _tick(self) -> None:
         async for passed in ticks(TICK):

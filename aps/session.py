@@ -20,6 +20,7 @@ from aps.loops import LoopThread, everyone
 from aps.monitor import Monitor
 from aps.options import Options
 from aps.protocol import messages as m
+from aps.tasks import fault
 
 T = TypeVar("T")
 
@@ -104,7 +105,9 @@ class Session:
 
         def finish(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
-                self.end(error if isinstance(error, ApsError) else ApsError(repr(error)))
+                self.end(
+                    error if isinstance(error, ApsError) else fault("a background task", error)
+                )
 
         self.spawn(work).add_done_callback(finish)
 
@@ -118,7 +121,7 @@ class Session:
     def tell(self, request: m.Message) -> None:
         """Ask the lead something whose answer doesn't matter."""
         if not self.over:
-            self._thread.submit(self.monitor.ask(request, m.Message))
+            self.background(self._tell(request))
 
     async def change(self, change: m.Change) -> None:
         """Try a change on every server, and then have the lead make it."""
@@ -163,8 +166,7 @@ class Session:
     async def rounds_passed(self) -> int:
         """Where this worker has got to, and so the first round of a table that it makes now."""
         await self.opened()
-        places = await self.call(self.monitor.places()) if self.paced else []
-        return max((passed for each in places for passed in each.values()), default=0)
+        return await self.call(self.monitor.furthest()) if self.paced else 0
 
     def end(self, error: ApsError) -> None:
         if self._ended.done():
@@ -175,6 +177,10 @@ class Session:
         self.queue.abort(error)
         self._thread.loop.call_soon_threadsafe(self.monitor.close, error)
         self._thread.close()
+
+    async def _tell(self, request: m.Message) -> None:
+        with contextlib.suppress(ApsError):
+            await self.call(self.monitor.ask(request, m.Message))
 
     def _end_from_thread(self, error: ApsError) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from aps.access import Access
 from aps.address import Place
 from aps.checkpoint.folder import Folder
+from aps.tasks import OnFault
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Settings:
     folder: Folder | None
     checkpoint_every: float
     replicated: bool
+    on_fault: OnFault  # hears of background work that has raised
     address: str | None = None  # where other servers can find this one
     label: str = ""
     node: int = 0  # its id in etcd

@@ -32,7 +32,6 @@ class Switchboard:
     def __init__(
         self, store: Store, settings: Settings, on_stop: Callable[[m.Stop, Reply | None], None]
     ) -> None:
-        self.shard: int | None = None  # that etcd has given it
         self.serving = False  # as a primary
         self.standby: Standby | None = None
         self.feed = Feed(store, lambda: self.desk.standing())
@@ -43,6 +42,15 @@ class Switchboard:
         self._spinner = Spinner()
         self.desk = self._new_desk(Standing(0))
         store.backend.on_ready = self.feed.on_ready = self._release
+
+    @property
+    def full(self) -> bool:
+        """Does it hold anything that could be lost?"""
+        return bool(self._store.tables)
+
+    @property
+    def replicated(self) -> bool:
+        return self._settings.replicated
 
     def serve(self, epoch: int = 0, standing: Standing | None = None) -> None:
         """Become a primary: where another left off, or else with nothing."""
@@ -59,7 +67,12 @@ class Switchboard:
         self._hang_up()
         self._store.clear()
         self.feed.drop()
-        self.serving, self.shard, self.desk = False, None, self._new_desk(Standing(0))
+        self.serving, self.desk = False, self._new_desk(Standing(0))
+
+    def displace(self, reason: str) -> None:
+        """Go on serving whoever finds it, but leave the backup and the folder to another."""
+        self.feed.drop()
+        self.desk.saver.forbid(reason)
 
     def close(self, *, for_good: bool) -> None:
         """Unless it is `for_good`, clients will find the backup."""
@@ -99,7 +112,7 @@ class Switchboard:
         welcome = m.Welcome(
             desk.instance, self._store.backend.name, settings.evict_after, settings.address,
             desk.job, desk.founding.identity, settings.label, bool(settings.folder), desk.epoch,
-            not self.serving, caller.proof,
+            not self.serving, caller.proof, self.full, self.feed.node if self.feed.listed else 0,
         )  # fmt: skip
         stream.write(frames.message(welcome))
         if len(self._callers) + len(self._peers) > limits.CONNECTIONS:

@@ -122,7 +122,7 @@ class RemoteTable:
 
     def begin(self, transfers: int = 1) -> Operation:
         self.session.require_unended()
-        return self._queue.begin(transfers * (len(self._lanes) + 1))
+        return self._queue.begin(transfers * (len(self._lanes) + 1), 0, self._subject)
 
     def push(self, operation: Operation, kind: int, source: Buffer, *, check_finite: bool) -> None:
         write = Write(kind, source, self.paced and kind == GRAD)
@@ -165,6 +165,9 @@ class RemoteTable:
         await self.session.change(replace(change, table=self.id))
         if isinstance(change, m.Equip):
             self._equipped.append(change)
+
+    def _subject(self) -> str:
+        return f"table {self.session.options.group!r}"
 
     def _write(
         self, operation: Operation, write: Write, check_finite: bool, replies: Read | None

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from functools import partial
 from typing import Any
 
 from aps.errors import ApsError
@@ -35,19 +34,19 @@ class Tasks:
 
     def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self._running.add(task := asyncio.create_task(work))
-        task.add_done_callback(partial(self._finish, work.__qualname__))
+        task.add_done_callback(self._finish)
         return task
 
     def soon(self, callback: Callable[[], None]) -> None:
         """The same for a call on the loop's next turn."""
-        asyncio.get_running_loop().call_soon(self.guard, callback)
 
-    def guard(self, callback: Callable[[], None]) -> None:
-        """The same for a call that is made now."""
-        try:
-            callback()
-        except Exception as error:
-            self._on_fault(fault("a background call", error))
+        def call() -> None:
+            try:
+                callback()
+            except Exception as error:
+                self._on_fault(fault("a background call", error))
+
+        asyncio.get_running_loop().call_soon(call)
 
     def cancel(self) -> None:
         for task in self._running:
@@ -58,7 +57,7 @@ class Tasks:
         if self._running:
             await asyncio.wait(self._running)
 
-    def _finish(self, name: str, task: "asyncio.Task[None]") -> None:
+    def _finish(self, task: "asyncio.Task[None]") -> None:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self._on_fault(fault(f"the background task {name}", error))
+            self._on_fault(fault("a background task", error))

@@ -78,11 +78,10 @@ class Dashboard:
         """A WebSocket, since a browser allows only six event streams to one server."""
         page = web.WebSocketResponse(compress=False, heartbeat=30, max_msg_size=1024)
         await page.prepare(request)
-        sending = asyncio.create_task(self._send_updates(page))
-        try:
+        async with asyncio.TaskGroup() as group:  # if sending fails, so does this request
+            sending = group.create_task(self._send_updates(page))
             async for _ in page:
                 pass
-        finally:
             sending.cancel()
         return page
 

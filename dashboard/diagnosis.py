@@ -27,12 +27,14 @@ def diagnosed(job: Snapshot) -> Snapshot:
     elif job.workers:
         job.state = "finished"
     checks = (
-        _servers, _unsaved, _hold_ups, _deaths, _refusals, _divergence, _stragglers, _overload,
-        _staleness, _exposure,
+        _servers, _overflows, _unsaved, _hold_ups, _deaths, _refusals, _divergence, _stragglers,
+        _overload, _staleness, _exposure,
     )  # fmt: skip
-    chosen = {"training": checks, "down": [_servers], "finished": [_unsaved, _deaths]}.get(
-        job.state, []
-    )
+    chosen = {
+        "training": checks,
+        "down": [_servers, _overflows],
+        "finished": [_overflows, _unsaved, _deaths],
+    }.get(job.state, [_overflows])
     job.findings = [finding for check in chosen for finding in check(job)]
     job.activity = " ".join([_activity(job), *_plans(job), *_saved(job)])
     job.summary = job.findings[0].text if job.findings else job.activity
@@ -92,9 +94,19 @@ def _saved(job: Snapshot) -> Iterator[str]:
         yield f"Checkpoint {last.number:,} is {duration(max(job.time - last.time, 0))} old."
 
 
+def _overflows(job: Snapshot) -> Iterator[Finding]:
+    if names := [f"“{each.tensor}”" for each in job.overflows]:
+        what = f"Tensors {listed(names)} have" if names[1:] else f"Tensor {names[0]} has"
+        advice = "Lower the learning rate, and start the job again."
+        if job.checkpoint:
+            advice += " The last sound checkpoint is kept."
+        text = f"{what} overflowed on the servers, to NaN or infinity."
+        yield Finding("overflow", "error", text, advice)
+
+
 def _unsaved(job: Snapshot) -> Iterator[Finding]:
     if job.checkpoint and (error := job.checkpoint.error):
-        advice = "Earlier checkpoints are unharmed. Mend that, and run `aps checkpoint`."
+        advice = "Mend that, and run `aps checkpoint`. A failed save deletes nothing."
         yield Finding("unsaved", "error", f"{error[0].upper()}{error[1:]}.", advice)
 
 

@@ -58,6 +58,7 @@ class Digest:
             servers=servers,
             table_count=max((shard.table_count for shard in known), default=0),
             tables=_tables(shards),
+            overflows=_overflows(known),
             checkpoint=_checkpoint(readings),
             events=list(self._events),
             dashboard=self._lead.dashboard if self._lead else None,
@@ -215,6 +216,11 @@ class Digest:
 
     def _note(self, kind: str, text: str, age: float = 0.0) -> None:
         self._events.append(s.Event(next(self._ids), self._now - age, kind, text))
+
+
+def _overflows(shards: Sequence[reports.Shard]) -> list[s.Overflow]:
+    found = (s.Overflow(each.table, each.tensor) for shard in shards for each in shard.overflows)
+    return list(dict.fromkeys(found))
 
 
 def _checkpoint(readings: Sequence[Reading]) -> s.Checkpoint | None:

@@ -10,6 +10,7 @@ from aps.access import Access
 from aps.address import Place
 from aps.errors import ApsError, StoppedError
 from aps.protocol import messages as m
+from aps.tasks import fault
 from aps.transport.channel import Channel
 
 
@@ -54,6 +55,8 @@ class Probe:
             report = await self._channel.ask(replace(survey, after=self._after))
         except ApsError as error:
             self._fail(error)
+        except Exception as error:
+            self._fail(fault("surveying a server", error))
         else:
             assert isinstance(report, m.Report)
             if report.lead and report.lead.journal:

@@ -100,6 +100,13 @@ class Table(Struct, kw_only=True):
     gradient_norms: dict[str, float | None]
 
 
+class Overflow(Struct, frozen=True):
+    """A tensor in which a server has found NaN or infinity."""
+
+    table: str
+    tensor: str
+
+
 class Event(Struct, frozen=True):
     id: int
     time: float
@@ -147,6 +154,7 @@ class Snapshot(Struct, kw_only=True):
     servers: list[Server] = []
     table_count: int = 0
     tables: list[Table] = []
+    overflows: list[Overflow] = []
     events: list[Event] = []  # the latest
     checkpoint: Checkpoint | None = None
     etcd: Discovery | None = None

@@ -59,7 +59,7 @@ async def test_a_deposed_primary_neither_saves_nor_serves_its_stale_values(join,
     await eventually(lambda: not election._registry.records)
 
     async def reconnect():
-        election._tasks = [asyncio.create_task(w) for w in (election._run(), election._renew())]
+        election._start()
 
     await primary.on_servers(reconnect())
     assert (await primary.read(zeros(1000)) == 1).all()
@@ -71,7 +71,7 @@ async def test_a_shard_reports_no_event_that_its_backup_lacks(join, monkeypatch)
     feed = primary.server.board.feed
     await eventually(lambda: feed.listed and feed.whole)
     [backup] = [
-        job for job in others if job.server._election._node == primary.server._election._backup
+        job for job in others if job.server._election._node == primary.server._election._role.backup
     ]
     monkeypatch.setattr(backup.server.board.standby._queue, "put_nowait", lambda op: None)
     before, joining = primary.server.desk._applied, asyncio.create_task(worker(lead))
@@ -89,7 +89,7 @@ async def test_a_shard_reports_no_event_that_its_backup_lacks(join, monkeypatch)
 
 async def test_a_newcomer_is_not_whole_until_it_has_what_was_answered_without_it():
     feed = Feed(Server().store, lambda: ops.Standing(1))
-    feed.start(Mock())
+    feed.start(Mock(), 1)
     for _ in range(50):
         feed.send(ops.Skip(1, {}))
     for position, whole in (2, False), (51, False), (52, True):

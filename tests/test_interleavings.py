@@ -70,9 +70,8 @@ class World:
                 store.apply(self.events[store.applied])
                 store.applied += 1
             elif self.random.random() < 0.3:
-                self.lead.hear(
-                    m.Following(store.index, 0, [], store.hold_ups(), store.cut.report())
-                )
+                cuts = store.snapshot_cut.report(), store.checkpoint_cut.report()
+                self.lead.hear(m.Following(store.index, 0, [], store.round_index.hold_ups(), *cuts))
             yield
 
     def ask(self, session, request):
@@ -121,7 +120,9 @@ class World:
         for block in range(BLOCKS):
             while not table.readable(session, block):
                 yield
-            table.shard.fetch(block, deliver, marked=marked)
+            table.shard.fetch(
+                block, deliver, store.snapshot_cut.marks.get(table) if marked else None
+            )
             if isinstance(self.mode, aps.Bounded) and session in self.steady:
                 least = self.pushed[session] - self.mode.staleness
                 assert all(pushes(found[store.index, block][1], w) >= least for w in self.steady)
@@ -189,6 +190,8 @@ def test_the_guarantees_hold_and_everyone_finishes(monkeypatch, mode):
         for store in world.stores:
             for event in world.events[store.applied :]:
                 store.apply(event)
+            for block in range(BLOCKS):
+                store.table(1).shard.settle(block)
             for value, worker in itertools.product(store.table(1).shard.values, world.pushed):
                 extra = pushes(value, worker) - world.pushed[worker]
                 assert extra in ((0, 1) if worker in world.dead else (0,))

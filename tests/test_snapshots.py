@@ -42,7 +42,7 @@ async def test_writers_go_on_while_a_snapshot_is_read(serve, proxy, device):
     await ps.step()
     link.flow()
     assert (await snapshot, set(seen)) == (1, {1})
-    await eventually(lambda: job.servers[0].store.table(1).shard.marked is None)
+    await eventually(lambda: not job.servers[0].store.snapshot_cut.marks)
 
 
 @pytest.mark.usefixtures("transport")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from aps.binding import Work
-from aps.errors import ApsError
+from aps.failures import raise_or_log
 from aps.loops import LoopThread
 from aps.participant import Participant
 
@@ -16,7 +16,7 @@ class Facade:
     def __init__(self, inner: Participant) -> None:
         self._inner, self._member = inner, inner._member
         self._thread: LoopThread | None = None
-        self._refused: ApsError | None = None  # by a full queue, for `wait` to raise
+        self._refused: list[Exception] = []  # by a full queue, for the next call to raise
 
     @property
     def rank(self) -> int | None:
@@ -69,8 +69,8 @@ class Facade:
         def on_loop() -> None:
             try:
                 put()
-            except ApsError as error:
-                self._refused = self._refused or error
+            except Exception as error:
+                self._refused.append(error)
 
         assert self._thread
         self._thread.loop.call_soon_threadsafe(on_loop)
@@ -78,10 +78,14 @@ class Facade:
     def _call(self, work: Work[T]) -> T:
         self._member.running()
         result = self._run(work)
-        refused, self._refused = self._refused, None
-        if refused:
-            raise refused
+        if self._refused:
+            self._report(raises=True)
         return result
+
+    def _report(self, *, raises: bool) -> None:
+        refused, self._refused = self._refused, []
+        subject = f"table {self._member.options.group!r}"
+        raise_or_log([(error, subject) for error in refused], lambda error: raises)
 
     def _run(self, work: Work[T]) -> T:
         assert self._thread
@@ -104,3 +108,4 @@ class Facade:
             self._thread = None
             thread.loop.call_soon_threadsafe(self._member.abandon)
             thread.close()
+            self._report(raises=False)

@@ -1,5 +1,6 @@
 """A checkpoint's tensors under their own names, as one safetensors file."""
 
+import logging
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from aps.checkpoint.folder import NAME, Folder
-from aps.checkpoint.manifest import Manifest
+from aps.checkpoint.manifest import Manifest, flaw_of
 from aps.checkpoint.shardfile import Reader
 from aps.errors import CheckpointError, UsageError
 from aps.layout import ANCHOR, HALVES, numpy_dtype
+
+log = logging.getLogger("aps")
 
 
 def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
@@ -27,6 +30,7 @@ def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
         found = folder.newest(whole=True)
     if not found:
         raise CheckpointError(f"{source} has no checkpoint; name the servers' --checkpoint-dir")
+    _require_sound(folder, found, group, named=bool(match))
     tensors = _gather(folder, found, group)
     partial = (target := target.expanduser()).parent / f".{secrets.token_hex(8)}.partial"
     try:
@@ -41,6 +45,18 @@ def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
         if partial.exists():
             partial.unlink()
     return found.number, len(tensors)
+
+
+def _require_sound(folder: Folder, found: Manifest, group: str | None, *, named: bool) -> None:
+    chosen = (table for table in found.tables if group in (None, table.table.group))
+    if flaw := next(filter(None, map(flaw_of, chosen)), None):
+        text = f"in checkpoint {found.number}, {flaw}"
+        if not named:
+            raise CheckpointError(
+                f"{text}; name an earlier checkpoint, or to export this one as it is, "
+                f"name {folder.file(found.number, 0, 1).parent}"
+            )
+        log.warning("%s", text)
 
 
 def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDArray[Any]]:

@@ -33,6 +33,7 @@ class Folder:
         self.verified: set[tuple[Path, m.ShardFile, int]] = set()  # with when it was modified
         self._disk = ThreadPoolExecutor(1, "aps-disk")  # one, so that work keeps its order
         self._lock: IO[str] | None = None
+        self._opened = False
 
     def run(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.wrap_future(self._disk.submit(work))
@@ -54,6 +55,7 @@ class Folder:
         except OSError as error:
             text = f"can't make the folder {self.path}: {error.strerror}"
             raise CheckpointError(f"{text}; choose another --checkpoint-dir") from None
+        self._opened = True
         if not os.access(self.path, os.W_OK):
             log.warning("%s is read-only, so no checkpoint can be saved there", self.path)
         found = self.newest(whole=False)
@@ -68,8 +70,9 @@ class Folder:
         return found
 
     def newest(self, *, whole: bool) -> Manifest | None:
-        faults = []
-        for number in self._complete():
+        """With `whole`, it must have every shard's file, and no older one may be better."""
+        faults, shelf = [], self.shelf() if whole else m.Shelf()
+        for number in sorted(self._complete(), key=lambda number: number in shelf.passed_over):
             try:
                 found = self.read(number)[1]
                 for file in found.files if whole else self.present(found) or found.files:
@@ -79,6 +82,7 @@ class Folder:
             except CheckpointError as error:
                 faults.append(str(error))
             else:
+                faults += [shelf.flaws[later] for later in shelf.passed_over if later > number]
                 for fault in faults:
                     log.warning("going back to checkpoint %d, since %s", number, fault)
                 return found
@@ -90,14 +94,23 @@ class Folder:
         return None
 
     def shelf(self) -> m.Shelf:
-        shelf = m.Shelf({}, max(self._numbers(), default=0), {})
-        for number in self._complete():
+        shelf = m.Shelf({}, max(self._numbers(), default=0), {}, {}, [])
+        sound: Manifest | None = None  # the latest so far
+        for number in reversed(self._complete()):
             try:
-                shelf.checkpoints[number] = self.read(number)[1].job
+                found = self.read(number)[1]
             except FormatError:
                 raise
             except CheckpointError as error:
                 shelf.damage[number] = str(error)
+                continue
+            shelf.checkpoints[number] = found.job
+            if not (flaw := found.flaw):
+                sound = found
+                continue
+            shelf.flaws[number] = flaw
+            if sound and found.gives_way_to(sound):
+                shelf.passed_over.append(number)
         return shelf
 
     def read(self, number: int) -> tuple[bytes, Manifest]:
@@ -132,6 +145,10 @@ class Folder:
         """Raise if another job is running in this folder. Each of a job's servers shares a lock."""
         if self._lock:
             self._lock.close()
+        if not self.path.exists():
+            log.warning("%s has been deleted with its checkpoints, so it is made again", self.path)
+            with contextlib.suppress(OSError):  # the save will say why
+                self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(OSError):  # read-only, or a file system without locks
             self._lock = lock = (self.path / ".lock").open("a+", errors="replace")
             with contextlib.suppress(BlockingIOError):
@@ -147,7 +164,16 @@ class Folder:
                     "give each job a --checkpoint-dir of its own"
                 )
 
-    def commit(self, complete: Manifest) -> None:
+    def require_newest(self, number: int) -> None:
+        """A server whose job has gone on without it must not save its old values over the new."""
+        if (newest := max(self._complete(), default=0)) >= number:
+            raise CheckpointError(
+                f"{self.path} already has checkpoint {newest}, which this server had no part in; "
+                "if it isn't this job's latest, move it out of the folder"
+            )
+
+    def commit(self, complete: Manifest, index: int) -> None:
+        self.file(complete.number, index, len(complete.files)).stat()  # raises if it was deleted
         writer = shardfile.Writer(self._manifest(complete.number))
         try:
             writer.write([manifest.encode(complete)])
@@ -167,16 +193,21 @@ class Folder:
             file.parent.rmdir()
 
     def _worth_keeping(self) -> list[int]:
-        """The last few that differ, so that runs which train nothing push none out."""
+        """The last few that differ, and the last sound one however old it is.
+
+        So neither a run that trains nothing nor one that has overflowed pushes the good ones out.
+        """
         kept, contents = [], list[Manifest]()
         for number in self._complete():
+            enough = len(contents) >= KEPT
+            if enough and not all(found.flaw for found in contents):
+                break
             with contextlib.suppress(CheckpointError):
-                if (found := replace(self.read(number)[1], number=0, time=0.0)) in contents:
+                found = replace(self.read(number)[1], number=0, time=0.0)
+                if found in contents or (enough and found.flaw):
                     continue
                 contents.append(found)
             kept.append(number)
-            if len(contents) == KEPT:
-                break
         return kept
 
     def _manifest(self, number: int) -> Path:
@@ -186,6 +217,8 @@ class Folder:
         try:
             names = [entry.name for entry in self.path.iterdir()]
         except OSError as error:
+            if self._opened and isinstance(error, FileNotFoundError):
+                return []  # it has been deleted under a running server
             raise CheckpointError(f"can't read the folder {self.path}: {error.strerror}") from None
         return sorted(
             (int(match[1]) for match in map(NAME.fullmatch, names) if match), reverse=True

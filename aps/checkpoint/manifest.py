@@ -35,9 +35,31 @@ class Manifest(Struct, frozen=True):
         if len(names) < len(self.tables) or any((t.home or 0) >= servers for t in self.tables):
             raise ValueError("its tables don't fit together")
 
+    @property
+    def flaw(self) -> str | None:
+        """What is wrong with its values, though its files are intact."""
+        return next(filter(None, map(flaw_of, self.tables)), None)
+
+    def gives_way_to(self, sound: "Manifest") -> bool:
+        """Is an earlier, sound checkpoint better? Not if going back would lose sound training."""
+        spoilt = {t.table.group for t in self.tables if t.overflowed or (t.torn and not t.rules)}
+        earlier = {table.table.name: table for table in sound.tables}
+        return bool(spoilt) and all(
+            table.table.group in spoilt or table == earlier.get(table.table.name)
+            for table in self.tables
+        )
+
     def parts(self, table: Description) -> list[Shard]:
         """What each file has of it."""
         return table.table.layout.shards(len(self.files), table.home)
+
+
+def flaw_of(table: Description) -> str | None:
+    if table.overflowed:
+        return f"table {table.table.name!r} had overflowed, and holds NaN or infinity"
+    if table.torn:
+        return f"table {table.table.name!r} has only part of a send_param, which was cut short"
+    return None
 
 
 class _Version(Struct):

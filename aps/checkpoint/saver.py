@@ -18,12 +18,14 @@ from aps.checkpoint.manifest import Manifest
 from aps.control.saves import ABSENT_SECONDS
 from aps.errors import CheckpointError
 from aps.loops import patience
+from aps.overflow import Overflows
 from aps.protocol import messages as m
 from aps.protocol.reports import Saving
 from aps.store.image import describe
 from aps.store.mark import Mark
 from aps.store.rows import RowMark
 from aps.store.store import Store
+from aps.tasks import Tasks
 from aps.transport.gate import Gate
 
 
@@ -31,7 +33,13 @@ class Saver:
     """`on_news` is called when there is something in `report` that the lead is waiting for."""
 
     def __init__(
-        self, store: Store, folder: Folder | None, gate: Gate, on_news: Callable[[], None]
+        self,
+        store: Store,
+        folder: Folder | None,
+        gate: Gate,
+        overflows: Overflows,
+        tasks: Tasks,
+        on_news: Callable[[], None],
     ) -> None:
         self.status = Saving()
         self.report: m.SaveReport | None = None
@@ -39,6 +47,8 @@ class Saver:
         self._sealed = self._closed = False
         self._failure: str | None = None  # of the last wish
         self._store, self._folder, self._gate, self._on_news = store, folder, gate, on_news
+        self._overflows, self._tasks = overflows, tasks
+        self._forbidden: str | None = None  # why
         self._task: asyncio.Task[None] | None = None
         self._uncommitted: Path | None = None
 
@@ -56,20 +66,23 @@ class Saver:
         if self._failure:
             raise CheckpointError(self._failure)
 
+    def forbid(self, reason: str) -> None:
+        self._forbidden = reason
+
     def apply(self, event: m.Event, founding: m.Founding) -> None:
         store = self._store
         match event:
             case m.Hold() if event.checkpoint:
                 self.report, self._hold = m.SaveReport(event.checkpoint), event
                 # Every shard has applied the same events, so these are the same on all.
-                self._tables = list(map(describe, store.cut.tables))
+                self._tables = list(map(describe, store.checkpoint_cut.marks))
                 self._defaults = dict(store.defaults)
             case m.Write() if self.report:
                 self._start(partial(self._write, founding.label), self.report)
             case m.Commit() if self.report:
                 self._uncommitted = None  # another server's manifest may name it from now on
                 self._start(partial(self._commit, founding.identity, event), self.report)
-            case m.Uncut():
+            case m.Uncut() if event.checkpoint:
                 self._sealed = False
                 self._abandon()
             case m.Saved():
@@ -114,10 +127,12 @@ class Saver:
             self._on_news()
 
         index = self._store.index
-        self._task = asyncio.create_task(run())
+        self._task = self._tasks.start(run())
 
     async def _confirm(self) -> None:
         """A primary that has been deposed must not write over its successor's checkpoints."""
+        if self._forbidden:
+            raise CheckpointError(self._forbidden)
         try:
             async with patience(ABSENT_SECONDS):
                 await self._gate.passed()
@@ -126,10 +141,11 @@ class Saver:
 
     async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
         await folder.run(partial(folder.claim, label))
+        await folder.run(partial(folder.require_newest, report.number))
         self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
         writer, batch, size = shardfile.Writer(self._uncommitted), list[bytes](), 0
         try:
-            async for chunk in self._chunks():
+            async for chunk in self._chunks(report):
                 batch.append(chunk)
                 if (size := size + len(chunk)) >= shardfile.CHUNK:
                     await folder.run(partial(writer.write, batch))
@@ -139,31 +155,45 @@ class Saver:
         finally:
             folder.run(writer.abandon)
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
-        shards = [table.shard for table in self._store.cut.tables]
-        marked = [(n, s, s.marked) for n, s in enumerate(shards) if s.marked and s.blocks]
+    async def _chunks(self, report: m.SaveReport) -> AsyncIterator[bytes]:
+        marks = enumerate(self._store.checkpoint_cut.marks.items())
+        marked = [(n, table, mark) for n, (table, mark) in marks if mark and table.shard.blocks]
         contents: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
-        for table, shard, mark in marked:
+        for place, table, mark in marked:
             name, steps = _steps(mark)
-            contents[f"{table}/{name}"] = steps.dtype, steps.shape
-            contents |= {
-                f"{table}/{n}": (shard.layout.master, (shard.shard.size,)) for n in mark.arrays
-            }
+            kind = table.shard.layout.master, (table.shard.shard.size,)
+            contents[f"{place}/{name}"] = steps.dtype, steps.shape
+            contents |= {f"{place}/{number}": kind for number in mark.arrays}
         yield shardfile.header(contents)
-        for _, shard, mark in marked:
+        for _, table, mark in marked:
             yield _steps(mark)[1].tobytes()
+            sound = True
             for number in mark.arrays:
-                for block in range(len(shard.blocks)):
-                    yield await _take(mark, number, block)
+                for block in range(len(table.shard.blocks)):
+                    chunk = await _take(mark, number, block)
+                    if sound and not number:
+                        values = np.frombuffer(chunk, table.shard.layout.master)
+                        sound = self._overflows.check(table, block, values)
+                    yield chunk
+            if not sound:
+                report.overflowed += (table.id,)
 
     async def _commit(
         self, job: int, commit: m.Commit, folder: Folder, report: m.SaveReport
     ) -> None:
         numbered = zip(self._hold.tables, self._tables, strict=True)
-        tables = [replace(table, version=commit.versions[number]) for number, table in numbered]
+        tables = [
+            replace(
+                table,
+                version=commit.versions[number],
+                torn=number in commit.torn,
+                overflowed=number in commit.overflowed,
+            )
+            for number, table in numbered
+        ]
         contents = tables, self._defaults, self._hold.plans, commit.files
         complete = Manifest(job, folder.job, report.number, time.time(), *contents)
-        await folder.run(partial(folder.commit, complete))
+        await folder.run(partial(folder.commit, complete, self._store.index))
         report.committed = True
 
 

@@ -51,8 +51,11 @@ class Writer:
         self._hash, self._size = xxhash.xxh3_64(), 0
 
     def write(self, chunks: Iterable[bytes]) -> None:
-        self._path.parent.mkdir(exist_ok=True)
-        with self._partial.open("ab") as file:
+        if not self._size:
+            self._path.parent.mkdir(exist_ok=True)
+            self._partial.touch()
+        with self._partial.open("r+b") as file:  # which fails if its first part has been deleted
+            file.seek(self._size)
             for chunk in chunks:
                 self._hash.update(chunk)
                 self._size += file.write(chunk)

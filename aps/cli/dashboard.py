@@ -95,6 +95,8 @@ async def _serve(
     watcher.url = url_of(sock, secure=bool(certificate))
     serving = asyncio.create_task(serve(watcher, sock, names, access.token, certificate))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-    orphaned = asyncio.create_task(when_orphaned(parent, serving.cancel))
-    await serving
-    orphaned.cancel()
+    async with asyncio.TaskGroup() as group:
+        orphaned = group.create_task(when_orphaned(parent, serving.cancel))
+        await asyncio.wait([serving])
+        orphaned.cancel()
+    serving.result()

@@ -10,8 +10,16 @@ from aps.cli.server_options import parse_path
 
 
 def export(
-    folder: Annotated[Path, typer.Argument(parser=parse_path, metavar="FOLDER", help="A --checkpoint-dir, or one checkpoint in it.")],
-    file: Annotated[Path, typer.Argument(parser=parse_path, metavar="FILE", help="The safetensors file to write.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            parser=parse_path, metavar="FOLDER", help="A --checkpoint-dir, or one checkpoint in it."
+        ),
+    ],
+    file: Annotated[
+        Path,
+        typer.Argument(parser=parse_path, metavar="FILE", help="The safetensors file to write."),
+    ],
     table: Annotated[str | None, typer.Option(help="Only this table, model or store.")] = None,
 ) -> None:
     """Write the newest checkpoint's tensors under their own names."""

@@ -76,7 +76,7 @@ def run(
                 "For several runs to be one job, give them all the same APS_TOKEN"
             )
         typer.echo(f"aps: {job} is already running, so this run becomes part of it", err=True)
-    family = Family(SAVING_SECONDS) if checkpoint_dir else Family()
+    family = Family(SAVING_SECONDS) if checkpoint_dir or backups else Family()
     with family, contextlib.ExitStack() as finale:
         listening = [str(reachable(parse_one(a))) for a in start_servers(family, each, env)]
         env["APS_ADDRESS"], started = join or ",".join(listening), family.children

@@ -28,9 +28,12 @@ from aps.processes import (
     start_servers,
     when_orphaned,
 )
+from aps.tasks import Tasks
 
 if TYPE_CHECKING:
     from aps.server import Server
+
+ECHO_SECONDS = 1.0  # within which a second signal is the first again, passed on by a supervisor
 
 
 def serve(
@@ -109,12 +112,19 @@ def serve(
 def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
     """Stand for several servers: they go when this is told to, or when the job has lost one."""
     signals: list[int] = []
-    with Family(SAVING_SECONDS) if saves else Family() as family:
+    with Family(SAVING_SECONDS) if saves or backups else Family() as family:
         addresses = start_servers(family, each)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, frame: signals.append(number))
+        servers = family.children
+
+        def on_signal(number: int, frame: object) -> None:
+            for server in servers if signals else ():  # the first is passed on as the family ends
+                server.send_signal(number)
+            signals.append(number)
+
+        for number in _stop_signals():
+            signal.signal(number, on_signal)
         print(READY + ",".join(addresses), flush=True)
-        servers, failure, whole = family.children, None, time.monotonic()
+        failure, whole = None, time.monotonic()
         # In a job that is stopping, the others follow the first by themselves.
         while not (signals or failure):
             if not any(running := [server.poll() is None for server in servers]):
@@ -132,13 +142,28 @@ def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
 
 
 async def _run(server: "Server", parent: int | None) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    loop, signalled = asyncio.get_running_loop(), list[float]()
+
+    def on_signal() -> None:
+        signalled.append(loop.time())
+        if signalled[-1] > signalled[0] + ECHO_SECONDS:
+            server.hurry()
+        server.stop()
+
+    for number in _stop_signals():
+        loop.add_signal_handler(number, on_signal)
     async with server:
         print(f"{READY}{server.address}", flush=True)
         if parent:
             sys.stdout = sys.stderr  # the parent reads no more
         gc.freeze()  # numba's many objects would make each full collection a long pause
-        orphaned = asyncio.create_task(when_orphaned(parent, server.stop))
+        tasks = Tasks(server.stop)
+        tasks.start(when_orphaned(parent, server.stop))
         await server.wait()
-        orphaned.cancel()
+        tasks.cancel()
+
+
+def _stop_signals() -> list[signal.Signals]:
+    """A terminal that closes stops a server in good order too, unless it is under nohup."""
+    hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]

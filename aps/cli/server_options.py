@@ -88,11 +88,15 @@ Insecure = Annotated[
     bool, typer.Option("--insecure", help="Listen beyond loopback with no APS_TOKEN.")
 ]
 TlsCert = Annotated[
-    Path | None, typer.Option(parser=parse_path, metavar="FILE", help="Speak only TLS, with this PEM.")
+    Path | None,
+    typer.Option(parser=parse_path, metavar="FILE", help="Speak only TLS, with this PEM."),
 ]
-TlsKey = Annotated[Path | None, typer.Option(parser=parse_path, metavar="FILE", help="Its key, if that is apart.")]
+TlsKey = Annotated[
+    Path | None, typer.Option(parser=parse_path, metavar="FILE", help="Its key, if that is apart.")
+]
 CheckpointDir = Annotated[
-    Path | None, typer.Option(parser=parse_path, metavar="FOLDER", help="Restore from here, and save here.")
+    Path | None,
+    typer.Option(parser=parse_path, metavar="FOLDER", help="Restore from here, and save here."),
 ]
 CheckpointEvery = Annotated[
     float | None, typer.Option(min=0, metavar="SECONDS", help="0 means never.  [default: 600]")

@@ -38,6 +38,9 @@ class Catalog:
     def ready(self) -> list[int]:
         return [entry.id for entry in self.entries.values() if not entry.initialiser]
 
+    def any_ready(self) -> bool:
+        return any(not entry.initialiser for entry in self.entries.values())
+
     def adopt(self, entry: Entry) -> None:
         """Take in a table that the shards have already."""
         self.entries[entry.table.name] = self._by_id[entry.id] = entry

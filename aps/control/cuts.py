@@ -1,4 +1,7 @@
-"""Cuts, one at a time, each shared by all who had asked for that table when it began."""
+"""Cuts, one at a time, each shared by all who had asked for that table when it began.
+
+The lead has one series for snapshots and another for checkpoints, so neither waits for the other.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -9,6 +12,7 @@ HOLD_SECONDS = 1.0  # without progress, while writers are held back
 READ_SECONDS = 5.0  # without progress, while a snapshot is kept
 PAUSES = 0.1, 4.0  # before trying again: the first, and the longest
 
+UNEVEN = "a round that has closed on only some shards"
 ALL = 0  # in the place of a table, for a checkpoint
 
 Asker = tuple[int, int]  # session, request
@@ -22,8 +26,21 @@ class Cut:
     reports: dict[int, m.CutReport] = field(default_factory=dict)  # by server
     marking: bool = False
     versions: dict[int, int] = field(default_factory=dict)  # by table, once it is taken
+    torn: frozenset[int] = frozenset()  # tables
     taken: m.Taken | None = None
     idle: float = 0.0
+
+    @property
+    def awaited(self) -> set[int]:
+        return {session for report in self.reports.values() for session in report.awaited}
+
+
+@dataclass
+class Retry:
+    due: float
+    pause: float
+    obstacle: str
+    stalled: set[int]  # the sessions whose writes were in the way
 
 
 class Cuts:
@@ -39,18 +56,20 @@ class Cuts:
         answer: Callable[[int, int, m.Message], None],
         settling: Callable[[int], bool],
         hold: Callable[[int, int], m.Hold],
+        *,
+        checkpoints: bool,
     ) -> None:
         self._servers, self._decide, self._answer = servers, decide, answer
         self.made = 0
-        self._settling, self._hold = settling, hold
+        self._settling, self._hold, self._checkpoints = settling, hold, checkpoints
         self._asking: dict[Asker, int] = {}  # the table
         self._cut: Cut | None = None
         self._now = 0.0
-        self._retries: dict[int, tuple[float, float, str]] = {}  # by table: when, pause, why
+        self.retries: dict[int, Retry] = {}  # by table
 
     @property
-    def versions(self) -> dict[int, int]:
-        return self._cut.versions if self._cut else {}
+    def current(self) -> Cut | None:
+        return self._cut
 
     def abandon(self) -> None:
         """A shard has lost its part of the cut."""
@@ -69,6 +88,8 @@ class Cuts:
     def release(self, session: int, number: int = 0) -> bool:
         """Forget the session's wishes. Return whether the cut of that number was still kept."""
         self._asking = {asker: t for asker, t in self._asking.items() if asker[0] != session}
+        for retry in self.retries.values():
+            retry.due = self._now if session in retry.stalled else retry.due
         if cut := self._cut:
             cut.askers = [asker for asker in cut.askers if asker[0] != session]
             if not cut.askers:
@@ -84,7 +105,7 @@ class Cuts:
         reports = cut.reports.values()
         if not cut.marking and len(reports) == self._servers:
             cut.marking = True
-            self._decide(m.Mark(_owed(reports)))
+            self._decide(m.Mark(_owed(reports), self._checkpoints))
         elif cut.marking and not cut.taken and all(report.marked for report in reports):
             states: dict[int, list[m.ShardState]] = {}
             for table, state in (pair for report in reports for pair in report.states.items()):
@@ -95,14 +116,11 @@ class Cuts:
         self._now += seconds
         if cut := self._cut:
             cut.idle += seconds
-            if cut.taken and cut.table != ALL and cut.idle > READ_SECONDS:
+            if cut.taken and not self._checkpoints and cut.idle > READ_SECONDS:
                 self._end()
             elif not cut.taken and cut.idle > HOLD_SECONDS:
                 self._retry(cut, "a write that has stalled part of the way")
         self._begin()
-
-    def retried(self, table: int) -> bool:
-        return table in self._retries
 
     def waiting(self, session: int) -> str | None:
         """What keeps the session from its snapshot."""
@@ -110,14 +128,14 @@ class Cuts:
         if (cut := self._cut) and not cut.taken and any(s == session for s, _ in cut.askers):
             tables.append(cut.table)
         for table in tables:
-            return self._retries[table][2] if table in self._retries else "the cut before it"
+            return self.retries[table].obstacle if table in self.retries else "the cut before it"
         return None
 
     def _begin(self) -> None:
         if self._cut:
             return
         for table in self._asking.values():
-            if table not in self._retries or self._retries[table][0] <= self._now:
+            if table not in self.retries or self.retries[table].due <= self._now:
                 askers = [asker for asker, wanted in self._asking.items() if wanted == table]
                 self._asking = {a: t for a, t in self._asking.items() if t != table}
                 self.made = self.made % 2**31 + 1
@@ -127,13 +145,14 @@ class Cuts:
 
     def _take(self, cut: Cut, states: dict[int, list[m.ShardState]]) -> None:
         uneven = [t for t, parts in states.items() if len({part.rounds for part in parts}) > 1]
-        # No whole send_param may ever come, so a checkpoint takes a torn table as it is.
-        if cut.table != ALL and _broken(states[cut.table]):
+        cut.torn = frozenset(table for table, parts in states.items() if _broken(parts))
+        # No whole send_param may ever come, so a checkpoint takes a torn table, and says so.
+        if cut.torn and not self._checkpoints:
             self._retry(cut, "a whole send_param, since the last was cut short")
         elif any(map(self._settling, uneven)):
-            self._retry(cut, "a round that has closed on only some shards")
+            self._retry(cut, UNEVEN)
         else:
-            self._retries.pop(cut.table, None)
+            self.retries.pop(cut.table, None)
             cut.versions = {t: min(part.version for part in parts) for t, parts in states.items()}
             versions = [part.version for parts in states.values() for part in parts]
             cut.taken, cut.idle = m.Taken(cut.number, min(versions), sum(versions)), 0.0
@@ -141,15 +160,15 @@ class Cuts:
                 self._answer(*asker, cut.taken)
 
     def _retry(self, cut: Cut, obstacle: str) -> None:
-        earlier = self._retries.get(cut.table)
-        pause = min(2 * earlier[1], PAUSES[1]) if earlier else PAUSES[0]
-        self._retries[cut.table] = self._now + pause, pause, obstacle
+        earlier = self.retries.get(cut.table)
+        pause = min(2 * earlier.pause, PAUSES[1]) if earlier else PAUSES[0]
+        self.retries[cut.table] = Retry(self._now + pause, pause, obstacle, cut.awaited)
         self._asking |= dict.fromkeys(cut.askers, cut.table)
         self._end()
 
     def _end(self) -> None:
         self._cut = None
-        self._decide(m.Uncut())
+        self._decide(m.Uncut(self._checkpoints))
         self._begin()
 
 

@@ -30,8 +30,9 @@ class Image(Struct, frozen=True):
     groups: list[GroupImage] = []
     decided: int = 0
     tables: int = 0  # made so far, as are the next two
-    cuts: int = 0
+    cuts: tuple[int, int] = (0, 0)  # for snapshots, and for checkpoints
     checkpoints: int = 0
+    returning: list[tuple[tuple[str, int], float]] = []
 
 
 def image_of(lead: Lead) -> Image:
@@ -44,7 +45,8 @@ def image_of(lead: Lead) -> Image:
         )
         for g in lead.groups.values()
     ]  # fmt: skip
-    return Image(groups, lead.decided, lead.catalog.made, lead.cuts.made, lead.saves.made)
+    made = lead.catalog.made, (lead.cuts.made, lead.save_cuts.made), lead.saves.made
+    return Image(groups, lead.decided, *made, list(lead.returning.items()))
 
 
 def restored(tables: Iterable[m.Table], plans: Iterable[m.PlanState], checkpoints: int) -> Image:
@@ -60,7 +62,8 @@ def restored(tables: Iterable[m.Table], plans: Iterable[m.PlanState], checkpoint
 
 def impose(lead: Lead, image: Image, tables: Iterable[Entry]) -> None:
     lead.decided, lead.catalog.made = image.decided, image.tables
-    lead.cuts.made, lead.saves.made = image.cuts, image.checkpoints
+    (lead.cuts.made, lead.save_cuts.made), lead.saves.made = image.cuts, image.checkpoints
+    lead.returning = dict(image.returning)
     for entry in tables:
         lead.catalog.adopt(entry)
     for each in image.groups:

@@ -5,13 +5,14 @@ must apply in order, and answers, which may be to requests made long before.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
 from aps import limits
 from aps.consistency import Async
 from aps.control.catalog import Catalog
-from aps.control.cuts import ALL, Cuts
+from aps.control.cuts import ALL, UNEVEN, Cuts
 from aps.control.group import Group, Member
 from aps.control.saves import SAVER, Saves
 from aps.control.waits import Waits
@@ -27,7 +28,13 @@ Answer = tuple[int, int, m.Message]  # session, request (0 for a notice), body
 
 
 class Lead:
-    def __init__(self, servers: int, *, exit_when_done: bool = False) -> None:
+    """The job's one decision maker. The first server's `Desk` feeds it, and carries out the result.
+
+    With `exit_when_done`, a worker that was evicted for a lost connection has `patience` seconds to
+    join again, before the job counts as done without it.
+    """
+
+    def __init__(self, servers: int, *, exit_when_done: bool = False, patience: float = 0) -> None:
         self.members: dict[int, Member] = {}
         self.groups: dict[str, Group] = {}
         self.on_news: Callable[[str, Member, str], None] = lambda news, member, reason: None
@@ -35,12 +42,16 @@ class Lead:
         self._answers: list[Answer] = []
         self.decided = 0
         self.catalog = Catalog(servers, self._decide)
-        self.cuts = Cuts(servers, self._decide, self._send, self._settling, self._hold)
-        self.saves = Saves(servers, self.cuts, self._decide, self._send, self._any_tables)
+        cuts = partial(Cuts, servers, self._decide, self._send, self._settling, self._hold)
+        self.cuts, self.save_cuts = cuts(checkpoints=False), cuts(checkpoints=True)
+        self.saves = Saves(
+            servers, self.save_cuts, self._decide, self._send, self.catalog.any_ready
+        )
+        self.returning: dict[tuple[str, int], float] = {}  # seconds left, by group and rank
         self._epochs: dict[int, int] = {}  # by server
         self._waits = Waits(self.members)
         self._attaching: dict[tuple[int, int], m.Attach | m.Find] = {}  # by (session, request)
-        self._exit_when_done = exit_when_done
+        self._exit_when_done, self._patience = exit_when_done, patience
 
     def take(self) -> tuple[list[m.Event], list[Answer]]:
         """What has been decided and answered since the last call."""
@@ -51,6 +62,7 @@ class Lead:
     def take_over(self) -> None:
         """Go on from where another lead stopped. Clients ask again whatever it hadn't answered."""
         self._decide(m.Uncut())
+        self._decide(m.Uncut(checkpoint=True))
 
     def request(self, session: int, number: int, body: m.Message) -> None:
         try:
@@ -92,10 +104,14 @@ class Lead:
         if self.has_failed_over(report):
             self._epochs[report.instance] = report.epoch
             self.cuts.abandon()
+            self.save_cuts.abandon()
             self.saves.interrupt()
         self._waits.hear(report.instance, report.hold_ups)
-        if report.cut:
-            self.cuts.hear(report.instance, report.cut)
+        if report.snapshot_cut:
+            self.cuts.hear(report.instance, report.snapshot_cut)
+        if report.checkpoint_cut:
+            self.save_cuts.hear(report.instance, report.checkpoint_cut)
+        self._clear_way_for_cuts()
         self.saves.hear(report)
 
     def connected(self, session: int) -> None:
@@ -112,10 +128,8 @@ class Lead:
 
     def tick(self, seconds: float) -> None:
         self.cuts.tick(seconds)
+        self.save_cuts.tick(seconds)
         self.saves.tick(seconds, training=any(group.workers for group in self.groups.values()))
-        if self.saves.keeping_exit() > LAST_CALL_SECONDS and self.cuts.retried(ALL):
-            for session in list(self.members):
-                self.end(session, "the job is stopping, and a write held up its checkpoint")
         for group in self.groups.values():
             for controller in group.controllers:
                 controller.tick(seconds)
@@ -124,6 +138,10 @@ class Lead:
                 member.disconnected += seconds
                 if member.disconnected > GRACE_SECONDS:
                     self._go_on_without(member)
+        self._clear_way_for_cuts()
+        if self.returning:
+            self.returning = {who: t - seconds for who, t in self.returning.items() if t > seconds}
+            self._exit_if_done()
 
     def end(self, session: int, reason: str, leave: m.Leave | None = None) -> None:
         """Evict the session, unless it has asked to `leave`."""
@@ -138,14 +156,15 @@ class Lead:
         self._attaching = {key: t for key, t in self._attaching.items() if key[0] != session}
         self.catalog.forget(session)
         self.cuts.release(session)
+        self.save_cuts.release(session)
         self._retry_attaching()
         group = member.group
         group.remove(member, refused=refused)
         self._regroup(group)
         if not (group.members or group.missing or self.catalog.has_tables(group.name)):
             del self.groups[group.name]
-        if self._exit_when_done and member.rank is not None and not refused and self._done():
-            self._decide(m.Stopped())
+        if member.rank is not None and not refused:
+            self._exit_if_done()
 
     def _answer(self, session: int, number: int, body: m.Message) -> m.Message | None:
         """The answer to a request, or None if it has to wait."""
@@ -216,6 +235,7 @@ class Lead:
         if not join.readonly:
             group.add_worker(member, join.rank, join.workers)
             group.adopt(join.consistency)
+            self.returning.pop((group.name, member.rank or 0), None)
         # Only now, so that neither the group nor the job looks finished in between.
         self.end(join.replaces, "it joined again")
         for other in list(group.members.values()):
@@ -264,15 +284,31 @@ class Lead:
 
     def _go_on_without(self, member: Member) -> None:
         if self.catalog.unfinished(member.session):
-            self.end(member.session, "its connection was lost while it initialised a table")
+            self._evict_lost(member, "while it initialised a table")
         elif member.group.paced and member.rank is not None:
-            self.end(member.session, "its connection was lost, and the rounds went on without it")
+            self._evict_lost(member, "and the rounds went on without it")
         else:
             member.present = False
             self.on_news("lost", member, "")
             member.group.dismiss(member)
             self.cuts.release(member.session)
             self._regroup(member.group)
+
+    def _evict_lost(self, member: Member, circumstance: str) -> None:
+        if self._exit_when_done and member.rank is not None:
+            self.returning[member.group.name, member.rank] = self._patience
+        self.end(member.session, f"its connection was lost, {circumstance}")
+
+    def _clear_way_for_cuts(self) -> None:
+        """Evict those whose half-made writes would keep a snapshot or a checkpoint waiting."""
+        for cuts in self.cuts, self.save_cuts:
+            for session in sorted(cuts.current.awaited) if cuts.current else ():
+                if (member := self.members.get(session)) and not member.present:
+                    self._evict_lost(member, "and its write held up a snapshot or a checkpoint")
+        retry = self.save_cuts.retries.get(ALL)
+        if retry and self.saves.keeping_exit() > LAST_CALL_SECONDS:
+            for session in sorted(self.members if retry.obstacle == UNEVEN else retry.stalled):
+                self.end(session, "the job is stopping, and a write held up its checkpoint")
 
     def _retry_attaching(self) -> None:
         attaching, self._attaching = self._attaching, {}
@@ -300,9 +336,6 @@ class Lead:
             group.published = roster
             self._decide(roster)
 
-    def _any_tables(self) -> bool:
-        return bool(self.catalog.ready)
-
     def _hold(self, cut: int, table: int) -> m.Hold:
         if table != ALL:
             return m.Hold(cut, (table,))
@@ -313,9 +346,11 @@ class Lead:
         group = self.groups.get(self.catalog.entry(table).table.group)
         return bool(group and group.published and group.published.working)
 
-    def _done(self) -> bool:
-        workers = any(member.rank is not None for member in self.members.values())
-        return not workers and not any(group.missing for group in self.groups.values())
+    def _exit_if_done(self) -> None:
+        workers = self.returning or any(each.rank is not None for each in self.members.values())
+        missing = any(group.missing for group in self.groups.values())
+        if self._exit_when_done and not workers and not missing:
+            self._decide(m.Stopped())
 
     def _send(self, session: int, number: int, body: m.Message) -> None:
         if session == SAVER and isinstance(body, m.Taken):

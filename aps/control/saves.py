@@ -87,7 +87,7 @@ class Saves:
             self._finish(attempt, report.error)
         elif attempt.stage == "writing" and len(files) == self._servers:
             attempt.stage = "committing"
-            self._decide(m.Commit(attempt.number, self._cuts.versions, tuple(files)))
+            self._commit(attempt, files)
         elif attempt.stage == "committing" and all(each.committed for each in reports):
             self._finish(attempt, None)
 
@@ -125,6 +125,12 @@ class Saves:
             self.attempt, self._unsaved = attempt, False
             attempt.number = self.made = self.made + 1
             self._cuts.ask(SAVER, attempt.number, ALL)
+
+    def _commit(self, attempt: Attempt, files: Sequence[m.ShardFile]) -> None:
+        cut = self._cuts.current
+        assert cut
+        overflowed = frozenset(t for report in attempt.reports.values() for t in report.overflowed)
+        self._decide(m.Commit(attempt.number, cut.versions, tuple(files), cut.torn, overflowed))
 
     def _finish(self, attempt: Attempt, error: str | None) -> None:
         self.attempt, self._waited = None, 0.0

@@ -23,13 +23,13 @@ class Directory:
             from aps.discovery.registry import Registry
 
             self._thread, registry = LoopThread("aps-discovery"), Registry(where)
+            stack = self._thread.stack
 
-            async def follow() -> None:
-                async with registry:
-                    await asyncio.Event().wait()
+            async def follow() -> list[Place]:
+                await stack.enter_async_context(registry)
+                return await find(registry, timeout)
 
-            self._following = self._thread.submit(follow())  # a loop holds its tasks weakly
-            self.places = await asyncio.wrap_future(self._thread.submit(find(registry, timeout)))
+            self.places = await asyncio.wrap_future(self._thread.submit(follow()))
 
     def close(self) -> None:
         if thread := self._thread:

@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 from aps.address import Etcd
 from aps.errors import AuthError, UnavailableError, UsageError
@@ -18,9 +19,14 @@ from aps.errors import AuthError, UnavailableError, UsageError
 CALL = aiohttp.ClientTimeout(total=2)
 WATCH = aiohttp.ClientTimeout(connect=2, sock_read=10)  # a quiet stream may be a dead one
 UNAUTHENTICATED, DENIED = 16, 7  # gRPC's codes
-FAILURES = aiohttp.ClientError, TimeoutError, ValueError
+FAILURES = aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError
+NO_GATEWAY = 404, 415  # what etcd answers with that off, by its version
 
 Json = dict[str, Any]
+
+
+class SetupError(UnavailableError):
+    """Something answers there, but waiting won't make it an etcd that aps can use."""
 
 
 class Gateway:
@@ -40,7 +46,7 @@ class Gateway:
 
     async def call(self, path: str, body: Json) -> Json:
         """Try each endpoint once. A call that raises may still take effect."""
-        reason = ""
+        failure: Exception = TimeoutError()
         for _ in self._endpoints.copy():
             endpoint = self._endpoints[0]
             try:
@@ -50,13 +56,17 @@ class Gateway:
                     f"the certificate of etcd at {endpoint} is not trusted "
                     f"({error.certificate_error}); name its CA in ETCDCTL_CACERT"
                 ) from None
-            except FAILURES as error:
-                reason = str(getattr(error, "strerror", None) or error) or "no answer"
+            except (*FAILURES, SetupError) as error:
+                failure = error
                 if self._endpoints[0] == endpoint:
                     self._endpoints.rotate(-1)
+        if isinstance(failure, SetupError):
+            raise failure
+        reason = str(getattr(failure, "strerror", None) or failure) or "no answer"
+        for_tls = "if it asks clients for a certificate, set ETCDCTL_CERT and ETCDCTL_KEY"
         raise UnavailableError(
-            f"can't reach {self._where} ({reason}); check that etcd is running, "
-            "and for TLS set ETCDCTL_CACERT"
+            f"can't reach {self._where} ({reason}); check that etcd is running, and "
+            f"{for_tls if self._tls else 'for TLS set ETCDCTL_CACERT'}"
         )
 
     async def watch(self, request: Json) -> AsyncGenerator[Json, None]:
@@ -94,7 +104,18 @@ class Gateway:
         try:
             return msgspec.json.decode(text, type=Json)
         except ValueError:
-            raise ValueError("it doesn't answer as etcd's client port does") from None
+            said = f"{response.status} {text[:200].decode(errors='replace').strip()!r}"
+        if "CommonName" in said:
+            raise AuthError(
+                f"{self._where} says {said}; with auth on, its gateway takes only a client "
+                "certificate that has no common name, and a user in ETCDCTL_USER=NAME:PASSWORD"
+            )
+        if response.status in NO_GATEWAY:
+            raise SetupError(
+                f"{self._where} says {said}; name etcd's client port, and start etcd with "
+                "--enable-grpc-gateway, which a configuration file leaves off by default"
+            )
+        raise ValueError(f"it doesn't answer as etcd's client port does, but says {said}")
 
     def _post(self, path: str, body: Json, timeout: aiohttp.ClientTimeout) -> Any:
         url, tls = f"{self._scheme}://{self._endpoints[0]}/v3/{path}", self._tls
@@ -108,19 +129,26 @@ class Gateway:
         )
 
 
+def _status(answer: Json) -> Json:
+    """A streamed call, such as a keep-alive, has its failure one level down."""
+    return inner if isinstance(inner := answer.get("error"), dict) else answer
+
+
 def _complaint(answer: Json) -> str:
-    return str(answer.get("message") or answer.get("error") or "")
+    status = _status(answer)
+    return str(status.get("message") or answer.get("error") or "")
 
 
 def _refused(answer: Json) -> bool:
     words = "user name is empty", "authentication failed", "revision of auth store"
-    coded = answer.get("code") in (UNAUTHENTICATED, DENIED)
-    return coded or any(each in _complaint(answer) for each in words)
+    codes = {_status(answer).get(name) for name in ("code", "grpc_code")}
+    return bool(codes & {UNAUTHENTICATED, DENIED}) or any(w in _complaint(answer) for w in words)
 
 
 def _context() -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=os.environ.get("ETCDCTL_CACERT"))
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # on from Python 3.13, unlike in etcdctl
         if certificate := os.environ.get("ETCDCTL_CERT"):
             context.load_cert_chain(certificate, os.environ.get("ETCDCTL_KEY"))
     except OSError as error:

@@ -2,7 +2,8 @@
 
 servers/ID   a `Node`, for as long as its lease lasts
 shards/N     a `Record`, which changes only by compare-and-swap
-ended        written when the job is stopped, for backups and spares to go too
+history/N    the last record of each of the shard's latest instances, which outlasts the record
+ended        an `Ended`, written when the job is stopped, for backups and spares to go too
 """
 
 from typing import Annotated
@@ -41,3 +42,25 @@ class Record(Struct, frozen=True):
     epoch: int  # grows with each new primary
     primary: Node
     backup: Node | None = None  # only one that has all that the primary has acknowledged
+    instance: int = 0  # of the shard's values. A backup keeps it, and an empty server doesn't.
+    serial: int = 0  # grows with each record that a holder of that instance writes
+    began: float = 0.0  # when that instance did, by its first server's clock
+
+    @property
+    def holders(self) -> tuple[Node, ...]:
+        return (self.primary, self.backup) if self.backup else (self.primary,)
+
+    @property
+    def seniority(self) -> tuple[int, float, int]:
+        """Of two servers that both hold values for a shard, the greater keeps the record."""
+        return self.epoch, -self.began, self.serial
+
+    def succeeded_by(self, node: Node) -> "Record":
+        return Record(self.epoch + 1, node, None, self.instance, self.serial + 1, self.began)
+
+
+class Ended(Struct, frozen=True):
+    """It names its servers, so that it means nothing to a later run."""
+
+    servers: list[str] = []
+    force: bool = False

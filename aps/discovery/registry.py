@@ -4,15 +4,14 @@ import asyncio
 import base64
 import contextlib
 import logging
-import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from aps.address import Etcd, Place, parse_one
 from aps.discovery.gateway import Gateway, Json
-from aps.discovery.records import Node, Record
+from aps.discovery.records import Ended, Node, Record
 from aps.errors import ApsError, UnavailableError
 
 log = logging.getLogger("aps")
@@ -20,21 +19,33 @@ log = logging.getLogger("aps")
 LEASE_SECONDS = 4
 RETRY_SECONDS = 0.25
 ENDED = "ended"
+KINDS: dict[str, Any] = {"servers": Node, "shards": Record, "history": list[Record], ENDED: Ended}
+INSTANCES_KEPT = 8  # in a shard's history
+SERVERS_KEPT = 4096  # that `ended` names
+
+
+class Entry(NamedTuple):
+    revision: int
+    text: str | None = None  # as etcd has it, unless there is no such key
+    value: Any = None  # or None, if that isn't what aps writes
 
 
 class Registry:
-    def __init__(self, where: Etcd) -> None:
+    """etcd's revisions go back when it loses data, so only a listing is trusted across a break."""
+
+    def __init__(self, where: Etcd, on_change: Callable[[], None] = lambda: None) -> None:
         self.where = where
         self.nodes: list[Node] = []  # oldest first
         self.records: dict[int, Record] = {}
-        self.revision = 0  # of the last full reading
-        self.emptied: float | None = None  # when etcd was found to have lost its data
+        self.revision = 0  # of the last listing
         self.trouble: ApsError | None = None
-        self.on_change: Callable[[], None] = lambda: None
+        self._on_change = on_change
         self._prefix = f"/aps/{where.job}/"
         self._range = {"key": self._key(""), "range_end": _text(f"/aps/{where.job}0".encode())}
-        self._entries: dict[str, tuple[int, Node | Record | None]] = {}  # with their revisions
+        self._entries: dict[str, Entry] = {}
         self._places: dict[int, Place] = {}
+        self._seen: dict[str, None] = {}  # the ids of servers, whether or not their leases last
+        self._listing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         self._gateway = Gateway(self.where)
@@ -49,52 +60,68 @@ class Registry:
     def place(self, shard: int) -> Place:
         """It moves when the shard's primary does."""
         record = self.records[shard]
-        return self._places.setdefault(
-            shard, Place(parse_one(record.primary.address), record.epoch)
-        )
+        place = Place(parse_one(record.primary.address), record.epoch, record.instance)
+        return self._places.setdefault(shard, place)
 
-    def ended_after(self, revision: int) -> bool:
-        return self._revision_of(ENDED) > revision
+    def has(self, node: Node) -> bool:
+        return self._entry(f"servers/{node.id}").value is not None
+
+    def latest(self, shard: int, instance: int) -> Record | None:
+        """The last record of that instance of the shard, even if it has since been replaced."""
+        known = (self.records.get(shard), *self._history(shard))
+        return next((record for record in known if record and record.instance == instance), None)
+
+    def ending(self, node: Node) -> Ended | None:
+        """Has the run that this server is part of been stopped?"""
+        ended: Ended | None = self._entry(ENDED).value
+        return ended if ended and node.id in ended.servers else None
 
     async def refresh(self) -> None:
-        known = max((revision for revision, _ in self._entries.values()), default=0)
-        answer = await self._gateway.call("kv/range", self._range)
-        self.revision = int(answer["header"]["revision"])
-        if self.revision < known:  # etcd has lost its data
-            self._entries, self.emptied = {}, time.monotonic()
-        found = {self._take(kv) for kv in answer.get("kvs", ())}
-        for name, (revision, _) in list(self._entries.items()):
-            if name not in found and revision <= self.revision:
-                del self._entries[name]
-        self._changed()
-
-    async def swap(self, shard: int, record: Record | None, *, unless_ended: int = 0) -> bool:
-        """Replace or delete the shard's record, if it is still as this registry has it."""
-        name = f"shards/{shard}"
-        key = {"key": self._key(name)}
-        seen = self._revision_of(name) if shard in self.records else 0
-        compare = [key | {"target": "MOD", "result": "EQUAL", "mod_revision": seen}]
-        if unless_ended:
-            ended = {"key": self._key(ENDED), "mod_revision": unless_ended + 1}
-            compare.append(ended | {"target": "MOD", "result": "LESS"})
-        put = {"request_put": key | {"value": _text(msgspec.json.encode(record))}}
-        change = put if record else {"request_delete_range": key}
-        answer = await self._gateway.call("kv/txn", {"compare": compare, "success": [change]})
-        if swapped := bool(answer.get("succeeded")):
-            self._note(name, int(answer["header"]["revision"]), record)
+        async with self._listing:
+            before = self._entries.copy()
+            answer = await self._gateway.call("kv/range", self._range)
+            self.revision = int(answer["header"]["revision"])
+            overtakers = {
+                name: entry
+                for name, entry in self._entries.items()
+                if entry is not before.get(name) and entry.revision > self.revision
+            }
+            self._entries = dict(map(self._decode, answer.get("kvs", ()))) | overtakers
             self._changed()
-        else:
-            await self.refresh()
-        return swapped
 
-    async def end(self) -> None:
-        await self._gateway.call("kv/put", {"key": self._key(ENDED)})
+    async def swap(
+        self, shard: int, old: Record | None, new: Record | None, *, unless_ended: bool = False
+    ) -> bool:
+        """Replace or delete the shard's record, if it is still `old`."""
+        name = f"shards/{shard}"
+        if self.records.get(shard) != old:
+            return False
+        changes: dict[str, Any] = {name: new}
+        if new:
+            others = [record for record in self._history(shard) if record.instance != new.instance]
+            changes[f"history/{shard}"] = [new, *others][:INSTANCES_KEPT]
+        compare = self._unchanged(name) + (self._unchanged(ENDED) if unless_ended else [])
+        success = [self._operation(*change) for change in changes.items()]
+        answer = await self._gateway.call("kv/txn", {"compare": compare, "success": success})
+        if not answer.get("succeeded"):
+            await self.refresh()
+            return False
+        for each, value in changes.items():
+            self._note(each, Entry(int(answer["header"]["revision"]), _encode(value), value))
+        return True
+
+    async def end(self, *, force: bool) -> None:
+        """Tell every server that this registry has known of to exit."""
+        earlier: Ended = self._entry(ENDED).value or Ended()
+        servers = list(dict.fromkeys(earlier.servers) | self._seen)[-SERVERS_KEPT:]
+        value = _encode(Ended(servers, force))
+        await self._gateway.call("kv/put", {"key": self._key(ENDED), "value": value})
 
     async def announce(self, node: Node) -> str:
         """Return the lease that it lasts for."""
         lease: str = (await self._gateway.call("lease/grant", {"TTL": LEASE_SECONDS}))["ID"]
-        key, value = self._key(f"servers/{node.id}"), _text(msgspec.json.encode(node))
-        await self._gateway.call("kv/put", {"key": key, "value": value, "lease": lease})
+        key = self._key(f"servers/{node.id}")
+        await self._gateway.call("kv/put", {"key": key, "value": _encode(node), "lease": lease})
         return lease
 
     async def renew(self, lease: str) -> bool:
@@ -105,6 +132,7 @@ class Registry:
         await self._gateway.call("lease/revoke", {"ID": lease})
 
     async def _follow(self) -> None:
+        """Whatever goes wrong, it says so once and lists again."""
         while True:
             try:
                 await self.refresh()
@@ -112,48 +140,77 @@ class Registry:
                 events = self._gateway.watch(self._range | {"start_revision": self.revision + 1})
                 async with contextlib.aclosing(events):
                     async for event in events:
-                        self._take(event["kv"])
-                        self._changed()
-            except ApsError as error:
-                if self.revision and not self.trouble and isinstance(error, UnavailableError):
-                    log.warning("no server can fail over for now: %s", error)
-                self.trouble = error
+                        self._note(*self._decode(event["kv"]))
+            except Exception as error:
+                odd = UnavailableError(
+                    f"{self.where} gave an answer that aps can't use ({error!r})"
+                )
+                trouble = error if isinstance(error, ApsError) else odd
+                if self.revision and not self.trouble:
+                    log.warning("no server can fail over for now: %s", trouble)
+                self.trouble = trouble
             await asyncio.sleep(RETRY_SECONDS)
 
-    def _take(self, kv: Json) -> str:
+    def _decode(self, kv: Json) -> tuple[str, Entry]:
         name = base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._prefix)
         folder, _, leaf = name.partition("/")
-        kind: Any = Record if folder == "shards" and leaf.isdecimal() else Node
-        value: Node | Record | None = None
-        with contextlib.suppress(ValueError):  # deleted, or not ours
-            value = msgspec.json.decode(base64.b64decode(kv.get("value", "")), type=kind)
-        self._note(name, int(kv["mod_revision"]), value)
-        return name
+        text, value = kv.get("value", ""), None
+        if folder in KINDS and (folder != "shards" or leaf.isdecimal()):
+            with contextlib.suppress(ValueError, RecursionError):  # deleted, or not ours
+                value = msgspec.json.decode(base64.b64decode(text), type=KINDS[folder])
+        return name, Entry(int(kv["mod_revision"]), text if "version" in kv else None, value)
 
-    def _note(self, name: str, revision: int, value: Node | Record | None) -> None:
-        if revision > self._revision_of(name):  # a watch and an answer may overtake each other
-            self._entries[name] = revision, value
+    def _note(self, name: str, entry: Entry) -> None:
+        # A watch, a listing and the answer to a swap may each overtake the others.
+        if entry.revision > max(self.revision, self._entry(name).revision):
+            self._entries[name] = entry
+            self._changed()
 
     def _changed(self) -> None:
-        entries = sorted(self._entries.items(), key=lambda entry: entry[1][0])
-        nodes = [value for _, (_, value) in entries if isinstance(value, Node)]
+        entries = sorted(self._entries.items(), key=lambda pair: pair[1].revision)
+        nodes = [entry.value for _, entry in entries if isinstance(entry.value, Node)]
         latest = {node.address: node for node in nodes}  # a lease outlives a process that restarts
         self.nodes = [node for node in nodes if latest[node.address] is node]
         self.records = {
-            int(name.removeprefix("shards/")): value
-            for name, (_, value) in entries
-            if isinstance(value, Record)
+            int(name.removeprefix("shards/")): entry.value
+            for name, entry in entries
+            if isinstance(entry.value, Record)
         }
+        holders = (node for record in self.records.values() for node in record.holders)
+        self._seen |= dict.fromkeys(node.id for node in (*holders, *nodes))
         for shard, place in self._places.items():
             if record := self.records.get(shard):
-                place.now = parse_one(record.primary.address), record.epoch
-        self.on_change()
+                place.move(parse_one(record.primary.address), record.epoch, record.instance)
+        self._on_change()
 
-    def _revision_of(self, name: str) -> int:
-        return self._entries.get(name, (0, None))[0]
+    def _entry(self, name: str) -> Entry:
+        return self._entries.get(name, Entry(0))
+
+    def _history(self, shard: int) -> list[Record]:
+        return self._entry(f"history/{shard}").value or []
+
+    def _unchanged(self, name: str) -> list[Json]:
+        """Another etcd may have used the same revision, so the value is compared too."""
+        entry, equal = self._entry(name), {"key": self._key(name), "result": "EQUAL"}
+        if entry.text is None:
+            return [equal | {"target": "MOD", "mod_revision": 0}]
+        return [
+            equal | {"target": "MOD", "mod_revision": entry.revision},
+            equal | {"target": "VALUE", "value": entry.text},
+        ]
+
+    def _operation(self, name: str, value: Any) -> Json:
+        key = {"key": self._key(name)}
+        if value is None:
+            return {"request_delete_range": key}
+        return {"request_put": key | {"value": _encode(value)}}
 
     def _key(self, name: str) -> str:
         return _text((self._prefix + name).encode())
+
+
+def _encode(value: Any) -> str | None:
+    return None if value is None else _text(msgspec.json.encode(value))
 
 
 def _text(data: bytes) -> str:

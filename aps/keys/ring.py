@@ -189,7 +189,8 @@ class Keyring:
 
     def _queue(self, moves: Sequence[Move], priority: int, as_list: bool) -> Operation:
         session = self._member.live()
-        operation = session.queue.begin(len(moves) * (len(session.links) + 1) + 1, priority)
+        coroutines = len(moves) * (len(session.links) + 1) + 1
+        operation = session.queue.begin(coroutines, priority, partial(_keys_of, moves))
         for _, entry, _ in moves:
             if not _found(entry, session) or (entry.pending and not entry.pending.done):
                 break
@@ -289,6 +290,10 @@ def _opened(session: Session, attached: m.Attached) -> RemoteTable:
     table = (RemoteRows if attached.layout.by_row else RemoteTable)(session, attached)
     table.open(attached.table)
     return table
+
+
+def _keys_of(moves: Sequence[Move]) -> str:
+    return ", ".join(dict.fromkeys(f"key {entry.key!r}" for _, entry, _ in moves))
 
 
 def _tensor(what: Tensor | Selection | None) -> Tensor | None:

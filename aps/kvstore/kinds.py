@@ -50,10 +50,7 @@ class Local(Distributed):
             access = Access(secrets.token_hex(16))
             thread, server = LoopThread("aps-local"), Server(access=access)
             stack.callback(thread.close)
-            await asyncio.wrap_future(thread.submit(server.__aenter__()))
-            stack.push_async_callback(
-                lambda: asyncio.wrap_future(thread.submit(server.__aexit__()))
-            )
+            await asyncio.wrap_future(thread.submit(thread.stack.enter_async_context(server)))
             member = self._member
             member.options = dataclasses.replace(
                 member.options, where=(server.address,), access=access, rank=0

@@ -8,7 +8,7 @@ from aps import limits
 from aps.errors import ProtocolError
 from aps.protocol import messages
 
-VERSION = 2
+VERSION = 3
 # The blank line makes a web server answer at once, instead of waiting for more.
 PREAMBLE = b"aps %04d\r\n\r\n" % VERSION
 

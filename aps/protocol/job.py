@@ -13,9 +13,18 @@ def require_same(job: Sequence[Server], listed: Sequence[Server]) -> None:
         return
     if len(job) == len(listed):
         for ours, theirs in zip(job, listed, strict=True):
-            if ours.address == theirs.address and theirs.instance not in instances:
+            if in_one_place(ours, theirs) and theirs.instance not in instances:
                 raise restarted(theirs.address)
-    raise MismatchError(
+    raise mismatch(job, listed)
+
+
+def in_one_place(old: Server, new: Server) -> bool:
+    """Could the new be a restart of the old? Clients may spell one address in several ways."""
+    return old.address == new.address or old.label == new.label != ""
+
+
+def mismatch(job: Sequence[Server], listed: Sequence[Server]) -> MismatchError:
+    return MismatchError(
         f"this job's servers are {','.join(server.address for server in job)}, but this client "
         f"lists {','.join(server.address for server in listed)}; give every client the same "
         "servers in the same order, or restart them all to begin another job"

@@ -31,7 +31,8 @@ class Server(msgspec.Struct, frozen=True):
     """One of a job's servers. One that restarts is a new instance, and a backup is not."""
 
     instance: int
-    address: Name
+    address: Name  # as the first client spelled it
+    label: Name = ""  # its own name for itself, which a restart keeps
 
 
 class Scatter(msgspec.Struct, frozen=True):
@@ -90,6 +91,8 @@ class Welcome(Message, frozen=True):
     epoch: int = 0
     standby: bool = False  # a backup or a spare, which only a feed may use
     proof: bytes = b""
+    full: bool = False  # it holds tables
+    backup: int = 0  # the id in etcd of the server that may take over from it
 
 
 # Answers to any request
@@ -129,6 +132,8 @@ class Shelf(Message, frozen=True):
     checkpoints: dict[int, int] = {}  # the job's identity, by number
     highest: int = 0  # number, complete or not
     damage: dict[int, str] = {}
+    flaws: dict[int, str] = {}  # of intact checkpoints that hold unsound values
+    passed_over: list[int] = []  # those among them that an older one is better than
 
 
 class Manifest(Message, frozen=True):
@@ -144,6 +149,12 @@ class Vouch(Message, frozen=True):
     manifest: bytes
     index: Count
     servers: Annotated[int, msgspec.Meta(ge=1, le=limits.SERVERS)]
+
+
+class Missing(Message, frozen=True):
+    """Refuse, if you can still hear any of these servers of your job."""
+
+    instances: tuple[int, ...]
 
 
 class Reset(Message, frozen=True):
@@ -249,6 +260,12 @@ class Places(Message, frozen=True):
     """Skip these rounds, by table. The answer says how many the asker has then passed."""
 
     rounds: dict[int, Count] = {}
+
+
+class Furthest(Message, frozen=True):
+    """The answer has the most rounds that the asker has passed in any table."""
+
+    rounds: Count = 0
 
 
 class Watch(Message, frozen=True):
@@ -422,6 +439,7 @@ class CutReport(msgspec.Struct, frozen=True):
     begun: dict[int, dict[int, int]]  # by table and session, its last write
     marked: bool
     states: dict[int, ShardState]  # by table, at the mark, unless the shard is empty
+    awaited: list[int] = []  # the sessions whose writes keep it from its mark
 
 
 class ShardFile(msgspec.Struct, frozen=True):
@@ -436,6 +454,7 @@ class SaveReport(msgspec.Struct):
     file: ShardFile | None = None  # once it is synced
     committed: bool = False
     error: str | None = None
+    overflowed: tuple[int, ...] = ()  # tables
 
 
 class Wish(msgspec.Struct, frozen=True):
@@ -451,7 +470,8 @@ class Following(Message, frozen=True):
     event: Count  # the last that it applied
     suspects: list[int] = []  # sessions that it hasn't heard from
     hold_ups: list[HoldUp] = []
-    cut: CutReport | None = None
+    snapshot_cut: CutReport | None = None
+    checkpoint_cut: CutReport | None = None
     save: SaveReport | None = None
     wish: Wish | None = None
     epoch: int = 0
@@ -518,6 +538,7 @@ class Hold(Message, frozen=True):
 
 class Mark(Message, frozen=True):
     owed: dict[int, dict[int, int]]  # by table and session, the last write before the cut
+    checkpoint: bool = False  # or else it is the readers' cut
 
 
 class Write(Message, frozen=True):
@@ -532,6 +553,8 @@ class Commit(Message, frozen=True):
     checkpoint: int
     versions: dict[int, int]  # by table
     files: tuple[ShardFile, ...]
+    torn: frozenset[int] = frozenset()  # tables
+    overflowed: frozenset[int] = frozenset()
 
 
 class Saved(Message, frozen=True):
@@ -542,7 +565,7 @@ class Saved(Message, frozen=True):
 
 
 class Uncut(Message, frozen=True):
-    pass
+    checkpoint: bool = False
 
 
 class Stopped(Message, frozen=True):

@@ -102,6 +102,13 @@ class Activity(Struct, frozen=True):
     lags: dict[int, int]  # by session, the updates since its last pull
 
 
+class Overflow(Struct, frozen=True):
+    """A tensor in which the server has found NaN or infinity."""
+
+    table: str
+    tensor: str
+
+
 class Shard(Struct, frozen=True):
     """Every server's part."""
 
@@ -116,3 +123,4 @@ class Shard(Struct, frozen=True):
     tables: list[Table]  # the largest
     groups: dict[str, Activity]
     blocked: dict[int, float]  # by session, seconds held for other workers or for a cut
+    overflows: list[Overflow] = []

@@ -4,6 +4,7 @@ Catching up takes no snapshot and no pause. Blocks are copied within the same st
 at that position, and overwrite whatever the earlier ops made of it on the backup.
 """
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -37,6 +38,8 @@ class Feed(Handler):
         self.busy = False  # give it no more blocks until `on_ready`
         self.listed = False  # etcd may say that it can take over
         self.whole = False
+        self.node = 0  # the backup's id in etcd
+        self.dismissed = False  # the last backup was told to exit
         self.progress = 0.0
         self.on_ready: Callable[[], None] = lambda: None
         self.on_change: Callable[[], None] = lambda: None  # it is whole, or lost
@@ -46,9 +49,9 @@ class Feed(Handler):
     def lost(self) -> bool:
         return bool(self.stream and self.stream.closed)
 
-    def start(self, stream: Stream) -> None:
-        self.stream = stream
-        self._base = self._position = max(self.gate.position, self.gate.reached)
+    def start(self, stream: Stream, node: int) -> None:
+        self.stream, self.node, self.dismissed = stream, node, False
+        self._base = self._position = self._reached = max(self.gate.position, self.gate.reached)
         self._bytes = self._taken = 0
         self._gating_from = 0  # nobody need wait while a newcomer compiles its kernels
         self._waiting: deque[list[bytes]] = deque()  # behind a block that a GPU has yet to give
@@ -59,10 +62,8 @@ class Feed(Handler):
         if not self.stream:
             return
         store, self.whole = self._store, False
-        place = store.index, store.servers
-        self.send(
-            ops.Begin(self._standing(), *place, store.sessions, store.rosters, store.defaults)
-        )
+        place, members = (store.index, store.servers), (store.sessions, store.rosters)
+        self.send(ops.Begin(self._standing(), *place, *members, store.defaults, store.max_memory))
         for table in store.tables.values():
             self.send(image_of(table))
         self._imaged, self._whole_at = self._position, 0
@@ -76,6 +77,14 @@ class Feed(Handler):
         self.stream, self.busy, self.listed, self.whole = None, False, False, False
         self.gate.open_to(self.gate.position)
         self.on_ready()
+
+    async def confirmed(self) -> bool:
+        """Is it certain that no backup has taken over?"""
+        return not self.listed or await self._acknowledged(ops.Check())
+
+    async def hand_over(self, *, saved: bool) -> bool:
+        """Return whether a backup that can take over now answers for the shard."""
+        return self.listed and self.whole and await self._acknowledged(ops.Handover(saved))
 
     def send(self, op: ops.Op) -> None:
         self._emit(frames.message(m.Copy(m.encode(op))), memoryview(b""))
@@ -95,6 +104,7 @@ class Feed(Handler):
         if header[0] != ACK:
             return super().on_frame(header)
         reached, self._taken = self._base + header[3], header[6]
+        self._reached = reached
         if not self._gating_from and reached >= self._imaged:
             self._gating_from = self._position
         while self._filling and self._filling[0] <= reached:
@@ -110,12 +120,24 @@ class Feed(Handler):
         return None
 
     def on_message(self, number: int, body: m.Message) -> None:
-        if not isinstance(body, m.Refusal):
-            return super().on_message(number, body)
-        return log.warning("the backup has given up: %s", body.text)
+        if isinstance(body, m.Stopped):
+            self.dismissed = True
+        elif isinstance(body, m.Refusal):
+            log.warning("the backup has given up: %s", body.text)
+        else:
+            super().on_message(number, body)
 
     def on_lost(self, error: Exception) -> None:
         self.on_change()
+
+    async def _acknowledged(self, op: ops.Op) -> bool:
+        stream = self.stream
+        assert stream
+        self.send(op)
+        position = self._position
+        while self._reached < position and not stream.closed:
+            await asyncio.sleep(0.002)
+        return self.stream is stream and self._reached >= position
 
     def _advance(self, size: int) -> None:
         self._position, self._bytes = self._position + 1, self._bytes + size
@@ -153,6 +175,7 @@ class Feed(Handler):
 
     def _copy(self, table: Table, block: int) -> None:
         shard, (start, stop) = table.shard, table.shard.blocks[block]
+        shard.settle(block)
         if isinstance(shard, RowShard):
             shard.make_block(block)
             self.send(ops.Counts(table.id, block, shard.counts[shard.span(block)].tobytes()))

@@ -40,6 +40,7 @@ class Begin(Struct, frozen=True, tag=True):
     sessions: dict[int, bool]
     rosters: dict[str, m.Roster]
     defaults: dict[str, m.Patterns]
+    max_memory: int  # the primary's, by which both refuse the same changes
 
 
 class Reply(Struct, frozen=True, tag=True):
@@ -81,7 +82,17 @@ class Skip(Struct, frozen=True, tag=True):
     rounds: dict[int, int]
 
 
-Op = Begin | Image | Reply | Counts | Whole | Decided | Agree | Skip
+class Check(Struct, frozen=True, tag=True):
+    """It changes nothing. Its acknowledgement shows that the backup hasn't taken over."""
+
+
+class Handover(Struct, frozen=True, tag=True):
+    """The primary is about to exit. A backup that acknowledges this answers for the shard."""
+
+    saved: bool
+
+
+Op = Begin | Image | Reply | Counts | Whole | Decided | Agree | Skip | Check | Handover
 _decoder = msgspec.msgpack.Decoder(Op)
 
 

@@ -17,6 +17,7 @@ from aps.replication import ops
 from aps.store import image
 from aps.store.rows import RowShard
 from aps.store.store import Needs, Store
+from aps.tasks import fault
 from aps.transport.stream import Handler, Stream
 
 log = logging.getLogger("aps")
@@ -29,14 +30,27 @@ class Standby(Handler):
         self.stream = stream
         self.standing = ops.Standing(0)
         self.whole = False
+        self._handover: ops.Handover | None = None
         self._store, self._on_lost = store, on_lost
         self._queue = asyncio.Queue[ops.Op | tuple[Header, Slot | None]]()
         self._slot: Slot | None = None
         self._position = self._bytes = 0
         self._task = asyncio.create_task(self._run())
 
+    @property
+    def orphaned(self) -> bool:
+        """Has its primary gone, perhaps leaving the only copy of some writes here?"""
+        return self.whole and (not self._handover.saved if self._handover else self.stream.closed)
+
+    def resign(self) -> None:
+        """This server is exiting, so it will take nothing over."""
+        self.whole = False
+        self.stream.send(m.Stopped())
+        self.close()
+
     def close(self) -> None:
         """The primary has told nobody of an op that is left in the queue."""
+        self._store.allowance = self._store.max_memory
         self.stream.close()
         self._task.cancel()
 
@@ -77,14 +91,16 @@ class Standby(Handler):
                 if self._queue.empty():
                     self._acknowledge()
         except Exception as error:  # it no longer matches, so it must never take over
-            log.warning("can't back that shard up: %s", error)
+            refusal = error if isinstance(error, ApsError) else fault("backing up a shard", error)
+            log.warning("can't back that shard up: %s", refusal)
             self.whole = False
-            self.stream.fail(error if isinstance(error, ApsError) else ApsError(repr(error)))
+            self.stream.fail(refusal)
 
     def _write(self, header: Header, slot: Slot | None) -> None:
         kind, array, number, session, block, length, seen = header
         table, self._bytes = self._store.table(number), self._bytes + length
         if kind == DATA and slot:
+            table.shard.settle(block)
             gathers = table.accumulator if array == ops.SUM else None
             target = gathers.sum if gathers else table.shard.arrays[array]
             self._store.backend.assign(target, *table.shard.blocks[block], slot)
@@ -101,6 +117,7 @@ class Standby(Handler):
                 store.clear()
                 self.standing, self.whole = op.standing, False
                 store.index, store.servers = op.index, op.servers
+                store.allowance = op.max_memory
                 store.sessions, store.rosters, store.defaults = op.sessions, op.rosters, op.defaults
             case image.Image():
                 await self._revive(op)
@@ -117,6 +134,10 @@ class Standby(Handler):
                 store.skip_rounds(op.session, op.rounds)
             case ops.Decided():
                 await self._decide(op)
+            case ops.Handover():
+                self._handover = op
+        if store.used > store.max_memory:
+            raise LimitError("that shard needs more than this server's --max-memory")
 
     async def _revive(self, op: image.Image) -> None:
         store, description = self._store, op.description
@@ -127,8 +148,6 @@ class Standby(Handler):
             await self._compile(store.check(equip))
             store.apply(equip)
         image.impose(store, table, op)
-        if store.used > store.max_memory:
-            raise LimitError("that shard needs more than this server's --max-memory")
 
     async def _decide(self, op: ops.Decided) -> None:
         store, standing = self._store, self.standing
@@ -138,14 +157,11 @@ class Standby(Handler):
         for event in op.events:
             standing.applied += 1
             standing.kept += [(standing.applied, event)] if op.lead else []
-            try:
+            with contextlib.suppress(ApsError):  # the primary has refused it too
                 if not isinstance(event, m.Cutting):
                     store.apply(event)
                 elif isinstance(event, m.Saved) and event.checkpoint and not event.error:
                     standing.saving = Saving(event.checkpoint, time.time())
-            except ApsError as error:  # it has failed on the primary too, unless for memory
-                if isinstance(error, LimitError):
-                    raise
         standing.lead = op.lead
         standing.kept = [each for each in standing.kept if each[0] > op.delivered]
 

@@ -6,6 +6,7 @@ that pushes bring, and for the average of a table of bytes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from aps.errors import MismatchError
 from aps.kernels.base import Array, Backend, Launch, Slot
@@ -15,6 +16,7 @@ from aps.optimizers import Add, Assign
 from aps.protocol.messages import Terms
 from aps.store.cursor import PLAIN, Cursor
 from aps.store.dense import DenseShard, Update
+from aps.store.mark import Mark
 
 
 def begin_sum(total: float, x: float, weight: float, divisor: float) -> float:
@@ -79,6 +81,7 @@ class Accumulator:
         if slot and choosing and not lowest:
             self._backend.give(slot)
         elif slot:
+            self._shard.settle(block)  # the last round's sum may still be needed
             start, stop = self._shard.blocks[block]
             divisor = self._divisor(tally) if last else 1.0  # saves `close` a pass
             scalars = (0.0, 0.0) if self._exact else (0.0, 0.0, weight, divisor)
@@ -89,20 +92,50 @@ class Accumulator:
             tally.staleness = max(tally.staleness, staleness)
 
     def close(self, block: int) -> None:
-        """Apply whatever the block's round has gathered."""
+        """Apply whatever the block's round has gathered.
+
+        The arithmetic is deferred, since a worker that leaves may close every block at once.
+        """
         shard, tally = self._shard, self.tallies.pop(block, None)
         if tally and tally.begun and tally.weight:
             start, stop = shard.blocks[block]
-            total: Array = self.sum[start:stop]
-            if not tally.divided and (divisor := self._divisor(tally)) != 1:
-                divide = Launch(self._begin, start, stop, (), (0.0, 0.0, 1.0, divisor))
-                self._backend.apply(self.sum, start, total, [divide])
-            if tally.averaging:
-                launches = [Launch(self._copy, start, stop, (), (0.0, 0.0))]
-            else:
-                launches = shard.launches(block, tally.staleness, tally.absent, tally.updates)
-            self._backend.apply(shard.changing(block), start, total, launches)
+            launches, total = self._launches(block, tally), self.sum[start:stop]
+            shard.defer(block, partial(self._apply, tally, total, shard.values, start, launches))
         shard.versions[block] += 1
+
+    def close_in(self, mark: Mark) -> None:
+        """Have the mark show the open round as closed. In the shard itself, it stays open."""
+        shard, steps = self._shard, self._shard.steps()
+        for block, tally in self.tallies.items():
+            if tally.begun and tally.weight:
+                launches = self._launches(block, tally)
+                mark.amendments[block] = partial(self._apply_to_copies, block, tally, launches)
+        mark.steps = shard.steps()
+        shard.set_steps(steps)
+
+    def _launches(self, block: int, tally: Tally) -> list[Launch]:
+        if tally.averaging:
+            return [Launch(self._copy, *self._shard.blocks[block], (), (0.0, 0.0))]
+        return self._shard.launches(block, tally.staleness, tally.absent, tally.updates)
+
+    def _apply(
+        self, tally: Tally, total: Array, values: Array, start: int, launches: Sequence[Launch]
+    ) -> None:
+        if not tally.divided and (divisor := self._divisor(tally)) != 1:
+            divide = Launch(self._begin, 0, len(total), (), (0.0, 0.0, 1.0, divisor))
+            self._backend.apply(total, 0, total, [divide])
+        self._backend.apply(values, start, total, launches)
+
+    def _apply_to_copies(
+        self, block: int, tally: Tally, launches: Sequence[Launch], copies: dict[int, Array]
+    ) -> None:
+        start, stop = self._shard.blocks[block]
+        copy_of = {id(self._shard.array(number)): copy for number, copy in copies.items()}
+        moved = [
+            Launch(kernel, first - start, last - start, [copy_of[id(s)] for s in state], scalars)
+            for kernel, first, last, state, scalars in launches
+        ]
+        self._apply(tally, self._backend.copy(self.sum, start, stop), copies[0], 0, moved)
 
     def _divisor(self, tally: Tally) -> float:
         mean = (tally.averaging or self._mean) and not self._exact

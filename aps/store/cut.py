@@ -1,48 +1,60 @@
-"""A server's part in the job's one cut: a fence on each of its tables."""
+"""A server's part in a cut: a fence on each of its tables."""
 
 from collections.abc import Callable, Collection
 
 from aps.protocol import messages as m
 from aps.store.fence import Fence
+from aps.store.mark import Mark
 from aps.store.table import Table
 
 
 class Cut:
+    """A store has two, which overlap freely: one for readers, and one for checkpoints."""
+
     def __init__(self) -> None:
         self.on_news: Callable[[], None] = lambda: None  # for the lead
-        self.tables: list[Table] = []
-        self._fences: list[Fence] = []
+        self._fences: dict[Table, Fence] = {}
         self._unmarked = 0
 
+    @property
+    def marks(self) -> dict[Table, Mark | None]:
+        return {table: fence.marked for table, fence in self._fences.items()}
+
     def hold(self, hold: m.Hold, tables: list[Table]) -> None:
-        self.tables, self._unmarked = tables, len(tables)
-        self._fences = [Fence(hold, self._marked) for _ in tables]
-        for table, fence in zip(tables, self._fences, strict=True):
-            table.fence = fence
+        self._fences = {table: Fence(hold, self._marked) for table in tables}
+        self._unmarked = len(tables)
+        for table, fence in self._fences.items():
+            table.fences.append(fence)
         self.on_news()
 
     def mark(self, mark: m.Mark, sessions: Collection[int]) -> None:
-        for table, fence in zip(self.tables, self._fences, strict=True):
+        for table, fence in self._fences.items():
             owed = mark.owed.get(table.id, {}) if table.shard.blocks else {}
             fence.owed = {session: last for session, last in owed.items() if session in sessions}
             table.changed()
+        if self._unmarked:
+            self.on_news()
 
     def end(self) -> None:
-        tables, self.tables, self._fences = self.tables, [], []
-        for table in tables:
-            table.fence = table.shard.marked = None
+        fences, self._fences = self._fences, {}
+        for table, fence in fences.items():
+            table.fences.remove(fence)
+            if fence.marked:
+                table.shard.unmark(fence.marked)
             table.changed()
 
     def report(self) -> m.CutReport | None:
         if not (fences := self._fences):
             return None
+        first = next(iter(fences.values()))
         begun = {
             table.id: {s: cursor.begun for s, cursor in table.cursors.items() if cursor.begun}
-            for table in (self.tables if fences[0].owed is None else ())
+            for table in (fences if first.owed is None else ())
         }
-        states = {t.id: f.state for t, f in zip(self.tables, fences, strict=True) if f.state}
-        progress = sum(fence.progress for fence in fences)
-        return m.CutReport(fences[0].cut, progress, begun, not self._unmarked, states)
+        states = {table.id: fence.state for table, fence in fences.items() if fence.state}
+        progress = sum(fence.progress for fence in fences.values())
+        awaited = {session for table, fence in fences.items() for session in table.awaited(fence)}
+        return m.CutReport(first.cut, progress, begun, not self._unmarked, states, sorted(awaited))
 
     def _marked(self) -> None:
         self._unmarked -= 1

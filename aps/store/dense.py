@@ -65,7 +65,11 @@ def _halve(values: NDArray[Any]) -> memoryview:
 
 
 class DenseShard:
-    """Positions here count from the shard's start. `assign` and `update` give their slot back."""
+    """Positions here count from the shard's start. `assign` and `update` give their slot back.
+
+    A change to a block may be put off with `defer`. So whatever touches a block's arrays calls
+    `settle` first, as every method here does.
+    """
 
     def __init__(self, name: str, layout: Layout, shard: Shard, backend: Backend) -> None:
         self.name, self.layout, self.shard = name, layout, shard
@@ -80,7 +84,9 @@ class DenseShard:
         self._runs = [[Run(start, stop, self._tensor_at(start))] for start, stop in self.blocks]
         self._updates: list[Update] = []  # by tensor
         self.codec, self._backend = backend.codec(layout.dtype), backend
-        self.marked: Mark | None = None
+        self._marks: dict[Mark, int] = {}  # each with how many were made before it
+        self._marks_made = 0
+        self._deferred: dict[int, tuple[Callable[[], None], int]] = {}  # with `_marks_made` then
 
     @property
     def arrays(self) -> dict[int, Array]:
@@ -177,34 +183,60 @@ class DenseShard:
         return launches
 
     def changing(self, block: int) -> Array:
-        """The values, for a change to this block. A snapshot gets its copy first."""
-        if self.marked:
-            self.marked.keep(block)
+        """The values, for a change to this block. Each mark gets its copy first."""
+        if self._deferred:
+            self.settle(block)
+        for mark in self._marks:
+            mark.keep(block)
         return self.values
 
-    def mark(self, *, with_state: bool) -> None:
-        """Keep this moment, for as long as `marked` is left set."""
-        self.marked = Mark(
-            self.arrays if with_state else {0: self.values}, self.blocks, self._backend
-        )
-        self.marked.version = min(self.versions, default=0)
-        self.marked.steps = self.steps() if with_state else []
+    def defer(self, block: int, change: Callable[[], None]) -> None:
+        """Count the change as made, but leave its arithmetic until the block is next needed."""
+        self.settle(block)
+        self._deferred[block] = change, self._marks_made
+
+    def settle(self, block: int) -> None:
+        if block in self._deferred:
+            change, earlier_marks = self._deferred.pop(block)
+            for mark, number in self._marks.items():
+                if number < earlier_marks:
+                    mark.keep(block)
+            change()
+
+    def mark(self, *, with_state: bool) -> Mark:
+        """Keep this moment, until `unmark`."""
+        mark = self._new_mark(with_state)
+        self._marks[mark] = self._marks_made
+        self._marks_made += 1
+        return mark
+
+    def unmark(self, mark: Mark) -> None:
+        del self._marks[mark]
+
+    def read(self, block: int, deliver: Callable[[NDArray[Any]], None]) -> None:
+        """Lend the block's values to `deliver`, now or later."""
+        self.settle(block)
+        self._backend.fetch(self.values, *self.blocks[block], deliver)
 
     def fetch(
-        self, block: int, deliver: Deliver, *, marked: bool = False, halved: bool = False
+        self, block: int, deliver: Deliver, mark: Mark | None = None, *, halved: bool = False
     ) -> None:
         """Call `deliver(block, version, bytes)`, now or later, with the block as it is now.
 
-        With `marked`, it is the block as it was at the mark. With `halved`, it is bfloat16.
+        With a `mark`, it is the block as it was then. With `halved`, it is bfloat16.
         """
         version, encode = self.versions[block], _halve if halved else self.codec.encode
-        if marked and (mark := self.marked):
+        if mark:
             mark.fetch(0, block, lambda v: deliver(block, mark.version, encode(v)))
         else:
-            start, stop = self.blocks[block]
-            self._backend.fetch(
-                self.values, start, stop, lambda v: deliver(block, version, encode(v))
-            )
+            self.read(block, lambda v: deliver(block, version, encode(v)))
+
+    def _new_mark(self, with_state: bool) -> Mark:
+        arrays = self.arrays if with_state else {0: self.values}
+        mark = Mark(arrays, self.blocks, self._backend, self.settle)
+        mark.version = min(self.versions, default=0)
+        mark.steps = self.steps() if with_state else []
+        return mark
 
     def _unpack(self, block: int, slot: Slot, absent: Collection[int]) -> None:
         start, stop = (self.shard.offset + edge for edge in self.blocks[block])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 
 from aps.protocol.messages import Hold, ShardState
 from aps.store.cursor import Cursor
+from aps.store.mark import Mark
 
 ASSIGNERS_KEPT = 1024
 
@@ -17,13 +18,13 @@ class Fence:
     def __init__(self, hold: Hold, on_marked: Callable[[], None]) -> None:
         self.cut, self.hold = hold.cut, hold
         self.owed: dict[int, int] | None = None  # by session, the last write before the cut
-        self.marked = False
+        self.marked: Mark | None = None
         self.progress = 0  # blocks that have moved for the cut's sake
         self.state: ShardState | None = None
         self._on_marked = on_marked
 
-    def mark(self, state: ShardState | None) -> None:
-        self.marked, self.state = True, state
+    def mark(self, mark: Mark, state: ShardState | None) -> None:
+        self.marked, self.state = mark, state
         self._on_marked()
 
     def admits(self, cursor: Cursor) -> bool:
@@ -32,10 +33,15 @@ class Fence:
         return self.owed is not None and cursor.sequence <= self.owed.get(cursor.session, 0)
 
     def reached(self, cursors: Mapping[int, Cursor]) -> bool:
-        return self.owed is not None and all(
-            session in cursors and cursors[session].sequence > last
-            for session, last in self.owed.items()
-        )
+        return self.owed is not None and not self.owing(cursors)
+
+    def owing(self, cursors: Mapping[int, Cursor]) -> list[int]:
+        """The sessions that have yet to finish a write from before the cut."""
+        return [
+            session
+            for session, last in (self.owed or {}).items()
+            if session not in cursors or cursors[session].sequence <= last
+        ]
 
 
 class Assignments:

@@ -28,6 +28,8 @@ class Description(Struct, frozen=True):
     groups: list[m.Count]  # which of those each tensor takes
     own_rules: bool
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    torn: bool = False  # its last `send_param` was cut short
+    overflowed: bool = False  # it holds NaN or infinity
 
     def __post_init__(self) -> None:
         tensors = len(self.table.layout.names) if self.rules else 0
@@ -75,6 +77,7 @@ def revive(store: Store, number: int, description: Description) -> Table:
     table.shard.set_rules([rules[group] for group in description.groups])
     table.shard.versions = [description.version] * len(table.shard.versions)
     table.initialiser, table.own_rules = None, description.own_rules
+    table.assignments.torn = description.torn
     store.add(table)
     return table
 
@@ -116,3 +119,4 @@ def impose(store: Store, table: Table, image: Image) -> None:
         table.accumulator.tallies = {n: Tally(*t, updates(t[-1])) for n, t in image.tallies.items()}
     assignments.completed, assignments.torn, assignments.intact = image.assignments
     store.charge(table)
+    table.changed()

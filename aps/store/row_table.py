@@ -36,8 +36,8 @@ class RowTable(Table):
             cursor.block += 1
         else:
             self._advance(cursor)
-        if self.fence and not self.fence.marked:
-            self.fence.progress += 1
+        for fence in self.fences:
+            fence.progress += not fence.marked
         self.changed()
 
     def _write_rows(self, cursor: Cursor, slot: Slot, *, last: bool) -> None:

@@ -104,13 +104,14 @@ class RowShard(DenseShard):
         if self._made is not None:
             self._made[rows] = True
 
-    def mark(self, *, with_state: bool) -> None:
-        self.marked = RowMark(self, self._backend)
+    def _new_mark(self, with_state: bool) -> Mark:
+        return RowMark(self, self._backend)
 
     def _changing_rows(self, rows: Rows) -> None:
         self._make(rows)
-        if isinstance(self.marked, RowMark):
-            self.marked.keep_rows(rows)
+        for mark in self._marks:
+            assert isinstance(mark, RowMark)
+            mark.keep_rows(rows)
 
     def _make(self, rows: Rows) -> None:
         if self._made is None or not (rows := rows[~self._made[rows]]).size:
@@ -127,7 +128,7 @@ class RowMark(Mark):
     """It copies only the rows that change, since one push touches nearly every block."""
 
     def __init__(self, shard: RowShard, backend: Backend) -> None:
-        super().__init__(shard.arrays, shard.blocks, backend)
+        super().__init__(shard.arrays, shard.blocks, backend, shard.make_block)
         self.counts, self._shard = shard.counts.copy(), shard
         self._places = np.zeros(
             shard.counts.size, np.int64
@@ -146,7 +147,6 @@ class RowMark(Mark):
                 self._backend.fetch_rows(array, rows, self._shard.width, keep)
 
     def fetch(self, number: int, block: int, deliver: Callable[[NDArray[Any]], None]) -> None:
-        self._shard.make_block(block)
         changed = np.flatnonzero(places := self._places[self._shard.span(block)])
 
         def patch(values: NDArray[Any]) -> None:

@@ -16,11 +16,10 @@ from aps.store import accumulator, elastic, rows
 from aps.store.cursor import Cursor
 from aps.store.cut import Cut
 from aps.store.dense import DenseShard, state_places
+from aps.store.round_index import RoundIndex
 from aps.store.row_table import RowTable
 from aps.store.rulebook import Rulebook, configured, require_same_kinds
 from aps.store.table import Table
-
-LAGGARDS = 6  # enough to name a few, and to show that there are more
 
 
 @dataclass
@@ -58,6 +57,7 @@ def footprint(layout: Layout, size: int, arrays: int) -> int:
 class Store:
     def __init__(self, backend: Backend, rulebook: Rulebook, max_memory: int) -> None:
         self.backend, self.rulebook, self.max_memory = backend, rulebook, max_memory
+        self.allowance = max_memory  # that changes must fit: a backup goes by its primary's
         self.clear()
 
     def clear(self) -> None:
@@ -66,7 +66,8 @@ class Store:
         self.sessions: dict[int, bool] = {}  # is it a reader?
         self.rosters: dict[str, m.Roster] = {}  # by group
         self.defaults: dict[str, m.Patterns] = {}
-        self.cut = Cut()
+        self.snapshot_cut, self.checkpoint_cut = Cut(), Cut()
+        self.round_index = RoundIndex()
         self.used = 0
         self._named: dict[str, Table] = {}
 
@@ -89,11 +90,11 @@ class Store:
         else:
             for table, rules in self._new_rules(change).items():
                 needs.change_rules(table.shard, rules)
-        if needs.memory > (free := self.max_memory - self.used):
+        if needs.memory > (free := self.allowance - self.used):
             what = f"table {change.name!r}" if isinstance(change, m.Table) else "that change"
             raise LimitError(
                 f"{what} needs {needs.memory:,} bytes here for values and state, and "
-                f"{free:,} of {self.max_memory:,} are free; add servers or raise --max-memory"
+                f"{free:,} of {self.allowance:,} are free; add servers or raise --max-memory"
             )
         return needs
 
@@ -115,6 +116,7 @@ class Store:
                 del self.sessions[event.session]
                 for table in self.tables.values():
                     table.forget(event.session)
+                self.round_index.forget_session(event.session)
             case m.Roster():
                 self.rosters[event.group] = event
                 for table in self._of_group(event.group):
@@ -126,6 +128,7 @@ class Store:
                 self.table(event.table).initialiser = None
             case m.Dropped() if event.table in self.tables:
                 self.used -= self._named.pop(self.tables.pop(event.table).shard.name).memory
+                self.round_index.forget_table(event.table)
             case m.Ruled():
                 table = self.table(event.table)
                 self._set_rules(m.Table(table.shard.name, table.shard.layout, event.rules))
@@ -138,20 +141,23 @@ class Store:
             case m.Equip():
                 self._equip(self.table(event.table), event)
             case m.Hold():
-                self.cut.hold(event, [self.table(table) for table in event.tables])
+                self._cut(event).hold(event, [self.table(table) for table in event.tables])
             case m.Mark():
-                self.cut.mark(event, self.sessions)
+                self._cut(event).mark(event, self.sessions)
             case m.Uncut():
-                self.cut.end()
+                self._cut(event).end()
 
     def build(self, declared: m.Declared) -> Table:
         """A table with arrays of zeros, and no rules."""
         name, layout, backend = declared.table.name, declared.table.layout, self.backend
         if layout.by_row:
             place, first = (self.index, self.servers), declared.table.scatter
-            return RowTable(declared, rows.RowShard(name, layout, place, first, backend), backend)
+            shard = rows.RowShard(name, layout, place, first, backend)
+            return RowTable(declared, shard, backend, self.round_index.stale)
         part = layout.shards(self.servers, declared.home)[self.index]
-        return Table(declared, DenseShard(name, layout, part, backend), backend)
+        return Table(
+            declared, DenseShard(name, layout, part, backend), backend, self.round_index.stale
+        )
 
     def add(self, table: Table) -> None:
         self.tables[table.id] = self._named[table.shard.name] = table
@@ -184,18 +190,8 @@ class Store:
                 passed[table.id] = table.rounds.completed(session)
         return passed
 
-    def hold_ups(self) -> list[m.HoldUp]:
-        """One round for each session that is waiting for any."""
-        found, seen = [], set[int]()
-        if not self.rosters:
-            return []
-        for table in self.tables.values():
-            if table.rounds:
-                number, waiting, laggards = table.rounds.hold_up()
-                if waiting := [session for session in waiting if session not in seen]:
-                    seen.update(waiting)
-                    found.append(m.HoldUp(table.shard.name, number, waiting, laggards[:LAGGARDS]))
-        return found
+    def _cut(self, event: m.Hold | m.Mark | m.Uncut) -> Cut:
+        return self.checkpoint_cut if event.checkpoint else self.snapshot_cut
 
     def _declare(self, event: m.Declared) -> None:
         self.check(event.table, event.home)

@@ -22,9 +22,14 @@ PEER = 0  # in the place of a request, for a watcher that is the data connection
 
 
 class Table:
-    """Whoever must wait leaves a callback in `watchers`, to be called once at the next change."""
+    """Whoever must wait leaves a callback in `watchers`, to be called once at the next change.
 
-    def __init__(self, declared: m.Declared, shard: DenseShard, backend: Backend) -> None:
+    At each change, a table that has rounds also puts itself in `stale`, for the `RoundIndex`.
+    """
+
+    def __init__(
+        self, declared: m.Declared, shard: DenseShard, backend: Backend, stale: "dict[int, Table]"
+    ) -> None:
         self.id, self.shard, self.group = declared.id, shard, declared.table.group
         self.declaration, self.home = declared.table, declared.home
         self.equipment: list[m.Equip] = []
@@ -36,12 +41,12 @@ class Table:
         self.rounds: Rounds | None = None
         self.accumulator: Accumulator | None = None
         self.elastic: Elastic | None = None
-        self.fence: Fence | None = None
+        self.fences: list[Fence] = []
         self.sample: Sample | None = None
         self.pushed_rules: Sequence[Rule] = ()  # that the latest push brought
         self.memory = 0  # bytes, with state
         self._backend, self.assignments = backend, Assignments()
-        self._first_round = declared.table.first_round
+        self._first_round, self._stale = declared.table.first_round, stale
         self._asynchronous = isinstance(self.mode, Async)
         if isinstance(self.mode, Sync):
             self.accumulate()
@@ -88,8 +93,9 @@ class Table:
             raise ProtocolError(f"table {self.shard.name!r} was never given all its first values")
 
     def admits(self, cursor: Cursor, kind: int, block: int) -> bool:
-        if self.fence and not self.fence.admits(cursor):
-            return False
+        for fence in self.fences:
+            if not fence.admits(cursor):
+                return False
         if not (rounds := self.rounds):
             return True
         if cursor.session not in rounds.places:  # it is at a barrier, or waits for an order
@@ -99,6 +105,15 @@ class Table:
 
     def readable(self, session: int, block: int) -> bool:
         return not self.rounds or self.rounds.allows(session, block)
+
+    def awaited(self, fence: Fence) -> list[int]:
+        """The sessions that hold the fence up, and aren't themselves held up by a round."""
+        return [
+            session
+            for session in fence.owing(self.cursors)
+            if not (self.accumulator and session in self.cursors)
+            or self.readable(session, self.cursors[session].block)
+        ]
 
     def write(self, cursor: Cursor, kind: int, slot: Slot | None, seen: int) -> None:
         """Take the block at the cursor, from a writer that knew of `seen` updates to it."""
@@ -121,11 +136,12 @@ class Table:
             self._apply(cursor, slot, staleness, accumulator)
         if counts and self.rounds:
             self.rounds.advance(cursor.session, block)
+            self.shard.settle(block)  # now, while its sum is in cache
         self._advance(cursor)
         if kind == ASSIGN and not cursor.block:
             self.assignments.complete(cursor.session, cursor.begun)
-        if self.fence and not self.fence.marked:
-            self.fence.progress += 1
+        for fence in self.fences:
+            fence.progress += not fence.marked
         self.changed()
 
     def forget(self, session: int) -> None:
@@ -138,14 +154,17 @@ class Table:
                 self.sample.forget(cursor)
             while cursor.block:
                 self._advance(cursor)
-        if self.fence and self.fence.owed:
-            self.fence.owed.pop(session, None)
+        for fence in self.fences:
+            if fence.owed:
+                fence.owed.pop(session, None)
         self.changed()
 
     def changed(self) -> None:
-        if (fence := self.fence) and not fence.marked and fence.reached(self.cursors):
-            fence.mark(self._state())
-            self.shard.mark(with_state=bool(fence.hold.checkpoint))
+        if self.rounds:
+            self._stale[self.id] = self
+        for fence in self.fences:
+            if not fence.marked and fence.reached(self.cursors):
+                self._mark(fence)
         if self.watchers:
             watchers, self.watchers = self.watchers, {}
             for watcher in watchers.values():
@@ -158,12 +177,17 @@ class Table:
         if not shard.allowed >= {(rule.kind, rule.live_state()) for rule in rules}:
             raise ProtocolError(f"table {shard.name!r} is not equipped for those rules")
 
-    def _state(self) -> m.ShardState | None:
+    def _mark(self, fence: Fence) -> None:
+        mark = self.shard.mark(with_state=bool(fence.hold.checkpoint))
         if not (blocks := len(self.shard.blocks)):
-            return None
+            return fence.mark(mark, None)
+        version = self.shard.versions[-1]
+        if fence.hold.final and self.accumulator and self.accumulator.tallies:
+            self.accumulator.close_in(mark)  # its writes have returned, and no more may come
+            version += 1
         rounds = self.rounds.closed / blocks if self.rounds and self.accumulator else 0
         assigned, torn = dict(self.assignments.completed), self.assignments.torn
-        return m.ShardState(self.shard.versions[-1], rounds, assigned, torn)
+        return fence.mark(mark, m.ShardState(version, rounds, assigned, torn))
 
     def _counts(self, cursor: Cursor, kind: int) -> bool:
         """Is this write the session's part of a round?"""

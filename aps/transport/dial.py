@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import secrets
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from aps.transport.stream import Handler, Opener, Stream
 log = logging.getLogger("aps")
 
 ATTEMPT_SECONDS = 10.0  # a connection made during a partition may never recover
+RETURN_SECONDS = 2.0  # for a server to answer where it was, when another has been given its place
 QUICK_ATTEMPTS = 50  # for about a second, since a backup takes over sooner than that
 PAUSES = 0.02, 0.25
 
@@ -74,30 +76,46 @@ def _explain(error: OSError) -> str:
     return error.strerror or str(error)
 
 
+async def greet(address: Address, access: Access) -> Welcome:
+    """What a server says of itself. It is tried once."""
+    greeting = await _Greeting.answered(address, access, Hello("replica"))
+    greeting.stream.close()
+    return greeting.welcome
+
+
 async def _attempt(
     place: Place, access: Access, hello: Hello, handler: Handler, instance: int | None
 ) -> tuple[Stream, Welcome]:
-    address, epoch = place.now
+    address, epoch = now = place.now
     access = access if place.shares_memory else dataclasses.replace(access, transport="tcp")
-    async with patience(ATTEMPT_SECONDS, lambda: place.now != (address, epoch)):
-        greeting = _Greeting(await connect(address, access), address, access.token, hello)
+    async with patience(ATTEMPT_SECONDS, lambda: place.now != now):
+        greeting = await _Greeting.answered(address, access, hello)
+        welcome = greeting.welcome
         try:
-            welcome = await greeting.welcome()
             if hello.role != "feed" and (welcome.standby or welcome.epoch < epoch):
                 raise ConnectionRefusedError("it is a backup or a spare; use the etcd:// address")
-            if instance not in (None, welcome.instance):
-                raise restarted(address, saves=welcome.saves)
-            if greeting.error:
+            if instance in (None, welcome.instance) and greeting.error:
                 raise greeting.error
         except BaseException:
             greeting.stream.close()
             raise
-        greeting.stream.hand_to(handler)
-        return greeting.stream, welcome
+    if instance is not None and instance != welcome.instance:
+        greeting.stream.close()
+        # An etcd that has lost its keys may name an empty server, while the full one is alive.
+        if (before := place.reached.get(instance, address)) != address:
+            with contextlib.suppress(OSError):
+                async with patience(RETURN_SECONDS):
+                    return await _attempt(Place(before), access, hello, handler, instance)
+        raise restarted(address, saves=welcome.saves)
+    place.reached[welcome.instance] = address
+    greeting.stream.hand_to(handler)
+    return greeting.stream, welcome
 
 
 class _Greeting(Handler):
     """Waits for the welcome. Notices that follow it closely are repeated with each heartbeat."""
+
+    welcome: Welcome
 
     def __init__(self, opener: Opener, address: Address, token: str | None, hello: Hello) -> None:
         self.stream = opener(self, limits.MESSAGE_BYTES)
@@ -108,7 +126,17 @@ class _Greeting(Handler):
         self.error: Exception | None = None
         self.stream.send(replace(hello, nonce=self._nonces))
 
-    async def welcome(self) -> Welcome:
+    @classmethod
+    async def answered(cls, address: Address, access: Access, hello: Hello) -> Self:
+        greeting = cls(await connect(address, access), address, access.token, hello)
+        try:
+            greeting.welcome = await greeting._checked_welcome()
+        except BaseException:
+            greeting.stream.close()
+            raise
+        return greeting
+
+    async def _checked_welcome(self) -> Welcome:
         await self._answered.wait()
         if not (welcome := self._welcome):
             raise self.error or ConnectionResetError()

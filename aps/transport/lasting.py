@@ -104,7 +104,7 @@ class Lasting(Handler, ABC):
             if stream and stream is watched and stream.heard:
                 self.trouble = silence = 0.0
             watched = stream
-            deposed = self.place.now[1] > self.welcome.epoch
+            deposed = self.place.has_deposed(self.welcome.instance, self.welcome.epoch)
             if stream and (deposed or silence > patience / 2):  # perhaps only this one is dead
                 stream.fail(TimeoutError())
             elif stream:

@@ -211,7 +211,11 @@ class Stream:
         if self._transmit():
             self._full = False
             self._unblock()
-            self._handler.on_turn()
+            try:
+                self._handler.on_turn()
+            except Exception as error:  # a bug, and the other end must not be left waiting
+                self.fail(error)
+                raise
             self.flush()
             if not self._full and not self.closed:
                 self._loop.remove_writer(self._sock.fileno())

@@ -1,0 +1,14 @@
+"""A server's role, kept in step with its job's records in etcd.
+
+Three rules make a failover safe, and each change of a record is a compare-and-swap:
+
+- Only the listed backup may promote itself.
+- A primary answers alone only once it has had its backup struck from the record.
+- A primary with no backup is replaced only when it is known to be dead.
+
+etcd may also lose its keys, or come back with old ones. So a fourth rule stands above those: no
+server gives up a shard on the record's word alone, but only to a later holder of the same shard.
+
+Every decision is made afresh from the records, so a call whose answer is lost does no harm.
+`member.py` is a server's life in etcd, during which it has a `candidacy` or a `tenure`.
+"""
