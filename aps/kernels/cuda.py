@@ -4,17 +4,22 @@ A block goes from a pinned slot to that slot's twin on the device (upload stream
 kernels (compute stream), and on a pull from a twin back to a slot (download stream). Shards are
 touched by the compute stream alone, so its order is the store's order and a pull is never torn.
 A thread waits for each event in turn; the loop never does.
+
+The current device belongs to the thread, which other servers or the user's code may share. So each
+call selects this back end's GPU for itself.
 """
 
 import asyncio
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import cupy
 import numpy as np
 from numpy.typing import NDArray
 
+from aps.arrays.contexts import selected
 from aps.errors import UnavailableError
 from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
 from aps.kernels.cuda_source import KERNEL_NAME, gather_source, transpile
@@ -25,6 +30,9 @@ RING = 32  # written blocks on the device at once; past this, writes are held ba
 THREADS = 256
 ROWS_AT, STEPS_AT = BLOCK_BYTES, 2 * BLOCK_BYTES  # in a slot, past the values of a block of rows
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 def count_gpus(wanted: str) -> int:
     try:
@@ -32,6 +40,17 @@ def count_gpus(wanted: str) -> int:
     except Exception as error:  # no driver, no device, or no runtime library
         reason = str(error).splitlines()[0]
         raise UnavailableError(f"no GPU for {wanted} ({reason}); use --device cpu") from None
+
+
+def _on_its_gpu(
+    method: Callable[Concatenate["CudaBackend", P], T],
+) -> Callable[Concatenate["CudaBackend", P], T]:
+    @functools.wraps(method)
+    def call(backend: "CudaBackend", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with selected(cupy, backend._device.id):
+            return method(backend, *args, **kwargs)
+
+    return call
 
 
 class _PinnedSlot(Slot):
@@ -52,25 +71,34 @@ class CudaBackend(Backend):
             raise UnavailableError(f"no GPU for {self.name}: the last is cuda:{count - 1}")
         self._on_failure = on_failure
         self._device = cupy.cuda.Device(index)
-        self._device.use()
-        self.capacity = self._device.mem_info[0]
-        self._upload, self._compute, self._download = (
-            cupy.cuda.Stream(non_blocking=True) for _ in range(3)
-        )
+        try:
+            with selected(cupy, index):
+                self.capacity = self._device.mem_info[0]
+                self._upload, self._compute, self._download = (
+                    cupy.cuda.Stream(non_blocking=True) for _ in range(3)
+                )
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise UnavailableError(
+                f"{self.name} can't be opened ({error}); see in nvidia-smi whether another process "
+                "has filled it or holds it in exclusive mode, or choose another --device"
+            ) from None
         self._waiter = ThreadPoolExecutor(1, "aps-cuda", initializer=self._device.use)
         self._in_flight = 0
         self._gathers: dict[np.dtype[Any], Kernel] = {}
 
+    @_on_its_gpu
     def zeros(self, size: int, dtype: np.dtype[Any]) -> Array:
         with self._compute:
             return cupy.zeros(size, dtype)
 
+    @_on_its_gpu
     def assign(self, values: Array, start: int, stop: int, slot: Slot) -> None:
         assert isinstance(slot, _PinnedSlot)
         block = self._send_up(slot, values.dtype, stop - start)
         values[start:stop].data.copy_from_device_async(block.data, block.nbytes, self._compute)
         self._release_after(self._compute, slot)
 
+    @_on_its_gpu
     def update(
         self, values: Array, start: int, stop: int, slot: Slot, launches: Sequence[Launch]
     ) -> None:
@@ -78,6 +106,7 @@ class CudaBackend(Backend):
         self.apply(values, start, self._send_up(slot, values.dtype, stop - start), launches)
         self._release_after(self._compute, slot)
 
+    @_on_its_gpu
     def apply(self, values: Array, start: int, grad: Array, launches: Sequence[Launch]) -> None:
         with self._compute:
             for kernel, first, last, state, scalars in launches:
@@ -87,12 +116,14 @@ class CudaBackend(Backend):
                 arguments = (*arrays, np.int32(last - first), *map(np.float64, scalars))
                 kernel((-(-(last - first) // THREADS),), (THREADS,), arguments)
 
+    @_on_its_gpu
     def copy(self, values: Array, start: int, stop: int) -> Array:
         with self._compute:
             copy = cupy.empty(stop - start, values.dtype)
         copy.data.copy_from_device_async(values[start:stop].data, copy.nbytes, self._compute)
         return copy
 
+    @_on_its_gpu
     def fetch(
         self, values: Array, start: int, stop: int, deliver: Callable[[NDArray[Any]], None]
     ) -> None:
@@ -102,6 +133,7 @@ class CudaBackend(Backend):
         slot.twin.data.copy_from_device_async(values[start:stop].data, host.nbytes, self._compute)
         self._send_down(slot, host, deliver)
 
+    @_on_its_gpu
     def update_rows(
         self, values: Array, rows: Rows, steps: NDArray[np.uint32], slot: Slot, launch: Launch
     ) -> None:
@@ -115,6 +147,7 @@ class CudaBackend(Backend):
             kernel((-(-count // THREADS),), (THREADS,), arguments)
         self._release_after(self._compute, slot)
 
+    @_on_its_gpu
     def fetch_rows(
         self, values: Array, rows: Rows, width: int, deliver: Callable[[NDArray[Any]], None]
     ) -> None:
@@ -178,12 +211,14 @@ class CudaBackend(Backend):
         loop = asyncio.get_running_loop()
         loop.run_in_executor(self._waiter, event.synchronize).add_done_callback(finish)
 
+    @_on_its_gpu
     def _new_slot(self) -> Slot:
         # CuPy pools memory by stream. A twin must not be cut from a dropped shard, which the
         # compute stream may still be working on.
         with self._upload:
             return _PinnedSlot()
 
+    @_on_its_gpu
     def _compile(self, variant: Variant) -> Kernel:
         if variant.by_row and variant.dtype not in self._gathers:
             self._gathers[variant.dtype] = self._build(variant, gather_source(variant.dtype), ())
@@ -191,10 +226,9 @@ class CudaBackend(Backend):
 
     def _build(self, variant: Variant, source: str, options: tuple[str, ...]) -> Kernel:
         kernel = cupy.RawKernel(source, KERNEL_NAME, options)
-        with self._device:  # compiling runs on a thread that has chosen none
-            try:
-                kernel.compile()
-            except cupy.cuda.compiler.CompileException as error:
-                raise variant.failure(str(error).splitlines()[0]) from error
+        try:
+            kernel.compile()
+        except cupy.cuda.compiler.CompileException as error:
+            raise variant.failure(str(error).splitlines()[0]) from error
         launch: Kernel = kernel
         return launch
