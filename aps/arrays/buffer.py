@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aps.arrays.adopt import Sides, adopt
+from aps.arrays.adopt import Sides, adopt, follow
+from aps.arrays.gpu import Exported
 from aps.arrays.host import Tensor
 from aps.errors import MismatchError, NonFiniteError, UsageError
 from aps.layout import Layout, Piece, gaps
+
+PASS_A_COPY = "pass a copy in NumPy, torch or CuPy"
 
 
 class Buffer:
@@ -38,6 +41,7 @@ class Buffer:
         self.tensors = [tensors.get(name) for name in self.layout.names]
         self.absent = frozenset(i for i, tensor in enumerate(self.tensors) if tensor is None)
         self.staged = any(tensor.staged for tensor in tensors.values())
+        self._exported = [tensor for tensor in tensors.values() if isinstance(tensor, Exported)]
 
     @classmethod
     def around(
@@ -62,6 +66,8 @@ class Buffer:
                 return self.arranged(self.layout).marked()
         for side in self.sides.values():
             side.mark()
+        for tensor in self._exported:
+            follow(tensor, self.role)
         return self
 
     def arranged(self, layout: Layout) -> "Buffer":
@@ -70,7 +76,7 @@ class Buffer:
     def settle(self) -> None:
         """Block until the marked work is done."""
         for side in list(self.sides.values()):
-            side.stream.synchronize()
+            side.settle()
 
     def require_finite(self) -> None:
         for name, tensor in zip(self.layout.names, self.tensors, strict=True):
@@ -123,8 +129,10 @@ class Buffer:
             tensors[name] = adopt(array, what, self.sides)
             if self.role == "param" and (twin := owners.setdefault(id(array), name)) != name:
                 raise UsageError(f"{what} is also under {twin!r}; give tied weights one name")
+            if tensors[name].copied:
+                raise UsageError(f"{what} gives DLPack a copy, not its own memory; {PASS_A_COPY}")
             if self.role == "param" and not tensors[name].writable:
-                raise UsageError(f"{what} is read-only, and pulls write into it; pass a copy")
+                raise UsageError(f"{what} is read-only, and pulls write into it; {PASS_A_COPY}")
         return tensors
 
 

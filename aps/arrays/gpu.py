@@ -5,23 +5,28 @@ finished when it returns, so what was pulled is there for work on any stream.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aps.arrays import contexts, dlpack
 from aps.arrays.host import Tensor
-from aps.layout import INTEGERS
+from aps.layout import INTEGERS, numpy_dtype
 
 
 class Side(ABC):
-    """aps's own stream on one device, in one library's terms."""
-
-    stream: Any
+    """aps's own stream on one device, in one library's terms. Any thread may call it."""
 
     @abstractmethod
     def mark(self) -> None:
         """Call on the caller's thread, since the current stream belongs to the thread."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Block until the marked work is done."""
 
     @abstractmethod
     def copy_out(self, part: Any, stage: NDArray[Any]) -> None: ...
@@ -34,48 +39,71 @@ class Side(ABC):
 
 
 class CupySide(Side):
-    def __init__(self, cupy: Any, device: Any) -> None:
-        self._cupy, self._device = cupy, device
-        with device:
-            self.stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, cupy: Any, index: int) -> None:
+        self._cupy, self._index = cupy, index
+        with self.selected():
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+
+    def selected(self) -> AbstractContextManager[None]:
+        return contexts.selected(self._cupy, self._index)
 
     def mark(self) -> None:
-        with self._device:
-            self.stream.wait_event(self._cupy.cuda.get_current_stream().record())
+        with self.selected():
+            self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
+
+    def follow(self, source: Any) -> None:
+        """`mark` for another library's stream, which only DLPack can reach."""
+        with self.selected():
+            dlpack.Export(source, self._stream.ptr)
+
+    def settle(self) -> None:
+        with self.selected():
+            self._stream.synchronize()
 
     def copy_out(self, part: Any, stage: NDArray[Any]) -> None:
-        with self._device, self.stream:
+        with self.selected(), self._stream:
             stage[...] = part.get()
 
     def copy_in(self, part: Any, stage: NDArray[Any]) -> None:
-        with self._device, self.stream:
+        with self.selected(), self._stream:
             part[...] = self._cupy.asarray(stage)
-            self.stream.synchronize()
+            self._stream.synchronize()
 
     def finite(self, array: Any) -> bool:
-        with self._device, self.stream:
+        with self.selected(), self._stream:
             return bool(self._cupy.isfinite(array).all().get())
 
 
 class TorchSide(Side):
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch, self._device = torch, device
-        self.stream = torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)
 
     def mark(self) -> None:
-        self.stream.wait_stream(self._torch.cuda.current_stream(self._device))
+        self._stream.wait_stream(self._torch.cuda.current_stream(self._device))
+
+    def settle(self) -> None:
+        self._stream.synchronize()
 
     def copy_out(self, part: Any, stage: NDArray[Any]) -> None:
-        with self._torch.cuda.stream(self.stream):
+        with self._on_stream():
             self._tensor(stage, part).copy_(part)
 
     def copy_in(self, part: Any, stage: NDArray[Any]) -> None:
-        with self._torch.cuda.stream(self.stream):
+        with self._on_stream():
             part.copy_(self._tensor(stage, part))
+            self._stream.synchronize()  # for the kernel that fills a part with strides
 
     def finite(self, array: Any) -> bool:
-        with self._torch.cuda.stream(self.stream):
+        with self._on_stream():
             return bool(self._torch.isfinite(array).all())
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        # Leaving `stream` alone would select the thread's previous GPU, and open a context there.
+        # Leaving `device` opens none.
+        with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
+            yield
 
     def _tensor(self, stage: NDArray[Any], like: Any) -> Any:
         # By way of integers, since torch doesn't know NumPy's bfloat16.
@@ -97,3 +125,16 @@ class OnGpu(Tensor):
 
     def _copy_in(self, part: Any, stage: NDArray[Any]) -> None:
         self._side.copy_in(part, stage)
+
+
+class Exported(OnGpu):
+    """`source`, another library's array, seen through DLPack as CuPy's `array`."""
+
+    _side: CupySide
+
+    def __init__(self, source: Any, array: Any, side: CupySide) -> None:
+        super().__init__(array, numpy_dtype(array.dtype.name), side, array.flags.c_contiguous)
+        self._source = source
+
+    def follow(self) -> None:
+        self._side.follow(self._source)

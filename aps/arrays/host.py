@@ -19,6 +19,7 @@ class Tensor:
 
     staged = True
     writable = True
+    copied = False  # its library gave a copy, which won't change when the caller's array does
 
     def __init__(self, array: Any, dtype: np.dtype[Any]) -> None:
         self.dtype, self.shape = dtype, tuple(array.shape)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from aps import limits, options, snapshots
 from aps.arrays.adopt import Sides
-from aps.arrays.buffer import Buffer
+from aps.arrays.buffer import PASS_A_COPY, Buffer
 from aps.arrays.host import Tensor, on_host
 from aps.arrays.ids import read_ids
 from aps.binding import Work
@@ -143,7 +143,7 @@ class Keyring:
         moves = [move for move in self._moves(PULL, key, out, "out", rows) if _tensor(move[2])]
         for _, entry, what in moves:
             if (tensor := _tensor(what)) and not tensor.writable:
-                raise UsageError(f"out for key {entry.key!r} is read-only; pass a copy")
+                raise UsageError(f"out for key {entry.key!r} is read-only; {PASS_A_COPY}")
         return moves
 
     def both(self, key: Any, value: Any, out: Any, rows: Any = None) -> list[Move]:
