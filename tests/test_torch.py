@@ -24,6 +24,8 @@ async def job(serve, monkeypatch):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request):
+    if request.param == "cuda" and not torch.backends.cuda.is_built():
+        pytest.skip("this build of torch has no CUDA")
     with torch.backends.cudnn.flags(enabled=False):  # it is neither exact nor repeatable
         yield request.param
 
