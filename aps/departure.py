@@ -6,11 +6,15 @@ If it was meant to do either and has done neither, it raises, and so doesn't exi
 
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from aps.errors import CheckpointError, UnavailableError
 from aps.loops import ticks
 from aps.replication.standby import Standby
 from aps.switchboard import Switchboard
+
+if TYPE_CHECKING:  # or every server would load aiohttp
+    from aps.election.tenure import Tenure
 
 log = logging.getLogger("aps")
 
@@ -18,11 +22,13 @@ PATIENCE = 10.0  # seconds in all, in which no backup is catching up and no reco
 
 
 class Departure:
-    """`has_heir()` says whether etcd has a server that should back this one up."""
+    """`tenure()` is the server's place in etcd, while it is a primary there."""
 
-    def __init__(self, board: Switchboard, has_heir: Callable[[], bool], *, saves: bool) -> None:
+    def __init__(
+        self, board: Switchboard, tenure: "Callable[[], Tenure | None]", *, saves: bool
+    ) -> None:
         self.hurried = False  # the user has asked again, so it waits for no other server
-        self._board, self._has_heir, self._saves = board, has_heir, saves
+        self._board, self._tenure, self._saves = board, tenure, saves
 
     async def run(self) -> None:
         if self._board.standby:
@@ -50,7 +56,8 @@ class Departure:
         failure = await self._save()  # first, since whoever asked may not wait long
         saved = self._saves and not failure
         expected = await self._await_backup()
-        if await self._board.feed.hand_over(saved=saved) or not self._board.full:
+        handed_over = self._backed_up() and await self._board.feed.hand_over(saved=saved)
+        if handed_over or not self._board.full:
             if failure:
                 log.warning("%s", failure)
         elif self._saves:
@@ -78,7 +85,7 @@ class Departure:
         while self._board.full:
             live = bool(feed.stream and not feed.lost)
             fed |= live
-            if (live and feed.listed and feed.whole) or self.hurried or waited > PATIENCE:
+            if (live and feed.whole and self._backed_up()) or self.hurried or waited > PATIENCE:
                 return fed or self._has_heir()
             if not (live or self._has_heir()):
                 break
@@ -87,3 +94,9 @@ class Departure:
             announced, passed = True, await anext(pauses)
             waited += 0 if live and not feed.whole else passed
         return fed
+
+    def _backed_up(self) -> bool:
+        return bool((tenure := self._tenure()) and tenure.backed_up)
+
+    def _has_heir(self) -> bool:
+        return bool((tenure := self._tenure()) and tenure.wanted)

@@ -93,7 +93,11 @@ class Server:
             self._on_fault,
         )
         self.board = Switchboard(self.store, self._settings, self._end_job)
-        self._departure = Departure(self.board, self._has_heir, saves=bool(folder))
+        self._departure = Departure(
+            self.board,
+            lambda: self._election.tenure if self._election else None,
+            saves=bool(folder),
+        )
 
     @property
     def desk(self) -> Desk:
@@ -161,9 +165,6 @@ class Server:
     def _on_fault(self, fault: ApsError) -> None:
         self._fault = self._fault or fault
         self.stop()
-
-    def _has_heir(self) -> bool:
-        return bool(self._election and self._election.has_heir())
 
     def _place(self, sock: socket.socket) -> None:
         self.address, settings = Address(*sock.getsockname()[:2]), self._settings

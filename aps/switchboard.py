@@ -8,7 +8,7 @@ from functools import partial
 from aps import limits
 from aps.caller import Caller
 from aps.desk import Desk
-from aps.errors import AuthError, LimitError, ProtocolError
+from aps.errors import AuthError, LimitError, ProtocolError, _SharingError
 from aps.peer import Peer
 from aps.protocol import frames
 from aps.protocol import messages as m
@@ -208,5 +208,5 @@ class Switchboard:
 
 
 def _note_breach(origin: str, error: Exception | None) -> None:
-    if isinstance(error, ProtocolError | AuthError):
+    if isinstance(error, ProtocolError | AuthError) and not isinstance(error, _SharingError):
         log.warning("closed the connection from %s: %s", origin, error)

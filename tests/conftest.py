@@ -17,6 +17,7 @@ from aps.processes import Family
 from tests.support import fake_cuda
 from tests.support.etcd import Etcd, Fleet
 from tests.support.jobs import Job, Road, eventually
+from tests.support.members import join  # noqa: F401
 from tests.support.proxy import Proxy
 
 settings.register_profile(

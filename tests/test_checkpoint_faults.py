@@ -14,7 +14,7 @@ import aps
 from aps.checkpoint import manifest
 from aps.processes import python
 from tests.support.children import server_process
-from tests.support.jobs import Job, ones, zeros
+from tests.support.jobs import Job, free_port, ones, zeros
 from tests.support.saving import save
 
 ADD = {"optimizer": aps.Add()}
@@ -257,3 +257,25 @@ async def test_one_checkpoint_is_not_taken_for_an_empty_folder(serve, tmp_path):
     await save(tmp_path, 1)
     with pytest.raises(aps.CheckpointError, match="is one checkpoint"):
         await serve(checkpoint_dir=tmp_path / "checkpoint-000001")
+
+
+async def test_a_restart_is_known_however_a_client_spells_the_servers(serve, tmp_path):
+    lead, port = await serve(checkpoint_dir=tmp_path), free_port()
+    async with Job(1, port=port, checkpoint_dir=tmp_path) as other:
+        [ps] = await lead.crew(1, 1000, address=[lead.address, other.address], **ADD)
+        ps.send_grad()
+        await ps.checkpoint()
+        await ps.stop()
+    await serve(port=port, checkpoint_dir=tmp_path)
+    assert (await lead.read(zeros(1000), address=[lead.address, f"localhost:{port}"]) == 1).all()
+
+
+async def test_a_namesake_of_a_live_server_sends_no_job_back(serve, tmp_path):
+    job, stranger = await serve(2, checkpoint_dir=tmp_path), await serve(checkpoint_dir=tmp_path)
+    stranger.servers[0]._settings.label = job.servers[1]._settings.label
+    [ps] = await job.crew(1, 1000, **ADD)
+    await ps.checkpoint()
+    await ps.step()
+    with pytest.raises(aps.MismatchError, match="this job's servers are"):
+        await job.read(zeros(1000), address=[job.addresses[0], stranger.address])
+    assert (await job.read(zeros(1000)) == 1).all()

@@ -6,27 +6,13 @@ from unittest.mock import Mock
 import pytest
 
 import aps
-from aps.address import parse
 from aps.protocol.frames import ACK
 from aps.replication import ops
 from aps.replication.feed import Feed
 from aps.server import Server
 from tests.support.jobs import eventually, ones, zeros
+from tests.support.members import backed_up
 from tests.support.saving import save
-
-
-@pytest.fixture
-def join(etcd, serve):
-    """Start a server on a thread of its own. Its `server` is the `Server`."""
-
-    async def start(shards, backups, folder=None):
-        job = await serve(
-            join=parse(etcd.address), shards=shards, backups=backups, checkpoint_dir=folder
-        )
-        job.address, job.server = etcd.address, job.servers[0]
-        return job
-
-    return start
 
 
 async def worker(job):
@@ -71,7 +57,9 @@ async def test_a_shard_reports_no_event_that_its_backup_lacks(join, monkeypatch)
     feed = primary.server.board.feed
     await eventually(lambda: feed.listed and feed.whole)
     [backup] = [
-        job for job in others if job.server._election._node == primary.server._election._role.backup
+        job
+        for job in others
+        if job.server._election._node == primary.server._election.tenure.backup
     ]
     monkeypatch.setattr(backup.server.board.standby._queue, "put_nowait", lambda op: None)
     before, joining = primary.server.desk._applied, asyncio.create_task(worker(lead))
@@ -110,3 +98,26 @@ async def test_a_shard_that_no_disk_holds_is_taken_and_the_job_falls_back(join, 
     (folder / "checkpoint-000002/shard-1-of-2.safetensors").unlink()
     jobs = [await join(2, 0, folder) for _ in range(2)]
     assert (await jobs[0].read(zeros(1000)) == 1).all()
+
+
+async def test_a_key_that_the_primary_has_no_room_for_is_refused_by_its_backup_too(join):
+    primary, backup = await join(1, 1, max_memory=6000), await join(1, 1, max_memory=10**6)
+    await refuse_a_key(primary, backup)
+
+
+async def test_a_backup_outlasts_a_key_that_is_refused_for_memory(join):
+    await refuse_a_key(await join(1, 1, max_memory=6000), await join(1, 1, max_memory=6000))
+
+
+async def refuse_a_key(primary, backup):
+    store = await primary.store()
+    await backed_up(primary, backup)
+    stream, used = primary.server.board.feed.stream, []
+    await store.init("fits", zeros(1000))
+    charge = backup.server.store.charge
+    backup.server.store.charge = lambda table: used.append(table) or charge(table)
+    with pytest.raises(aps.LimitError, match="--max-memory"):
+        await store.init("doesn't", zeros(1000))
+    assert (await store.pull("fits") == 0).all()
+    assert primary.server.board.feed.stream is stream and not stream.closed
+    assert (used, backup.server.store.used) == ([], 4000)

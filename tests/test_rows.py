@@ -220,7 +220,7 @@ async def test_a_restore_on_other_servers_goes_on_exactly(serve, device, tmp_pat
 async def test_a_checkpoint_copies_only_the_rows_that_change(serve, device, tmp_path, monkeypatch):
     job = await serve(checkpoint_dir=tmp_path, device=device)
     store, saver = await table(job, (100_000, 64), aps.SGD(1, momentum=0.5)), await job.store()
-    before, write, shard = await everything(store, 100_000), shardfile.Writer.write, None
+    before, write = await everything(store, 100_000), shardfile.Writer.write
     loop, pushed = asyncio.get_running_loop(), asyncio.Event()
 
     def write_later(writer, chunks):
@@ -228,11 +228,11 @@ async def test_a_checkpoint_copies_only_the_rows_that_change(serve, device, tmp_
         write(writer, chunks)
 
     monkeypatch.setattr(shardfile.Writer, "write", write_later)
-    saving, shard = saver.checkpoint(), job.servers[0].board._store.tables[1].shard
-    await eventually(lambda: shard.marked)
+    saving, cut = saver.checkpoint(), job.servers[0].store.checkpoint_cut
+    mark = await eventually(lambda: next(iter(cut.marks.values()), None))
     for step in 100, 50:
         await store.push("t", ones((100_000 // step, 64)), rows=range(0, 100_000, step))
-    assert (shard.marked._logged, shard.marked.counts.any()) == (1 + 2000, False)
+    assert (mark._logged, mark.counts.any()) == (1 + 2000, False)
     pushed.set()
     await saving
     export(tmp_path, tmp_path / "out", None)

@@ -2,10 +2,12 @@ import asyncio
 import contextlib
 
 import pytest
+import safetensors.numpy
 
 import aps
+from aps.checkpoint.export import export
 from aps.protocol.messages import Taken
-from tests.support.jobs import BLOCK, MOMENT, eventually, ones, until_waiting, zeros
+from tests.support.jobs import BLOCK, MOMENT, eventually, members, ones, until_waiting, zeros
 
 
 @pytest.mark.parametrize("mode", [aps.Async(), aps.Bounded(1), aps.Sync("sum")], ids=repr)
@@ -141,3 +143,55 @@ async def test_a_session_that_ends_as_its_cut_is_granted_does_not_hang(serve, mo
     monkeypatch.setattr(session, "call", call_and_end)
     with pytest.raises(aps.UnavailableError, match="the test says so"):
         await reader.snapshot()
+
+
+async def test_no_reader_delays_a_checkpoint_and_none_loses_its_cut_to_one(
+    serve, proxy, device, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("aps.control.cuts.READ_SECONDS", 1000)
+    job, size = await serve(device=device, checkpoint_dir=tmp_path), 60 * BLOCK
+    link, [ps] = await proxy(job.address), await job.crew(1, size, optimizer=aps.Add())
+    reader = await job.join(seen := zeros(size), readonly=True, address=link.address)
+    await ps.step()
+    link.stall("down", after=0)
+    snapshot = asyncio.create_task(reader.snapshot())
+    await link.stalled.wait()
+    for number in 1, 2:
+        await ps.step()
+        assert await ps.checkpoint() == number
+    link.flow()
+    assert (await snapshot, set(seen)) == (1, {1})
+    export(tmp_path, tmp_path / "out", None)
+    assert (safetensors.numpy.load_file(tmp_path / "out")["params"] == 3).all()
+
+
+@pytest.mark.parametrize("cut", ["snapshot", "checkpoint", "last checkpoint"])
+@pytest.mark.parametrize("servers", [1, 2])
+async def test_a_worker_that_dies_in_a_push_holds_up_no_cut(serve, proxy, tmp_path, cut, servers):
+    job, size = await serve(servers, checkpoint_dir=tmp_path, evict_after=1000), 8 * BLOCK
+    links = [await proxy(address) for address in job.addresses]
+    [live] = await job.crew(1, size, optimizer=aps.Add())
+    dead = await job.join(zeros(size), ones(size), address=[link.address for link in links])
+    links[-1].stall("up", after=6 * BLOCK)
+    dead.send_grad()
+    await eventually(lambda: job.servers[-1].store.table(1).shard.values[0])
+    for link in links:
+        link.refusing = True
+        link.cut()
+    if cut == "last checkpoint":
+        await job.on_servers(job.servers[0].desk.save())
+    else:
+        await getattr(live, cut)()
+    assert list(await members(job.address)) == ["w0"]
+
+
+async def test_a_last_checkpoint_evicts_only_the_frozen_writer(serve, proxy, tmp_path, monkeypatch):
+    monkeypatch.setattr("aps.control.lead.LAST_CALL_SECONDS", 0)
+    job, size = await serve(checkpoint_dir=tmp_path), 8 * BLOCK
+    link, _ = await proxy(job.address), await job.crew(1, size, optimizer=aps.Add())
+    frozen = await job.join(zeros(size), ones(size), address=link.address)
+    link.stall("up", after=6 * BLOCK)
+    frozen.send_grad()
+    await eventually(lambda: job.servers[0].store.table(1).shard.values[0])
+    await job.on_servers(job.servers[0].desk.save())
+    assert list(await members(job.address)) == ["w0"]

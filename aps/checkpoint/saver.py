@@ -124,7 +124,11 @@ class Saver:
                 report.error = f"shard {index} can't write to {where}: {error.strerror}"
             except (CheckpointError, MemoryError) as error:
                 report.error = f"shard {index}: {error or 'out of memory'}"
-            self._on_news()
+            except Exception as error:  # a bug, and the lead must not be left waiting
+                report.error = f"shard {index}: {error!r}"
+                raise
+            finally:
+                self._on_news()
 
         index = self._store.index
         self._task = self._tasks.start(run())

@@ -64,9 +64,9 @@ class Election:
     def lead(self) -> Place | None:
         return self._registry.place(0) if 0 in self._registry.records else None
 
-    def has_heir(self) -> bool:
-        """Is there a server that is, or should become, this primary's backup?"""
-        return isinstance(self._role, Tenure) and bool(self._role.wanted)
+    @property
+    def tenure(self) -> Tenure | None:
+        return self._role if isinstance(self._role, Tenure) else None
 
     async def end_job(self, *, force: bool) -> None:
         with contextlib.suppress(ApsError):

@@ -33,6 +33,12 @@ class Tenure:
         """The server that should be its backup."""
         return None if self._displaced else self._seat.backups().get(self.shard)
 
+    @property
+    def backed_up(self) -> bool:
+        """Does etcd say that the backup may take over?"""
+        record = self._registry.records.get(self.shard)
+        return bool(record and record.backup and self._is_true(record))
+
     async def decide(self) -> None:
         record, feed, own = self._registry.records.get(self.shard), self._feed, self._own
         if self._displaced:

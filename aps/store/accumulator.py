@@ -18,6 +18,8 @@ from aps.store.cursor import PLAIN, Cursor
 from aps.store.dense import DenseShard, Update
 from aps.store.mark import Mark
 
+Span = tuple[int, int]  # start and stop
+
 
 def begin_sum(total: float, x: float, weight: float, divisor: float) -> float:
     return weight * x / divisor
@@ -98,9 +100,8 @@ class Accumulator:
         """
         shard, tally = self._shard, self.tallies.pop(block, None)
         if tally and tally.begun and tally.weight:
-            start, stop = shard.blocks[block]
-            launches, total = self._launches(block, tally), self.sum[start:stop]
-            shard.defer(block, partial(self._apply, tally, total, shard.values, start, launches))
+            launches, span = self._launches(block, tally), shard.blocks[block]
+            shard.defer(block, partial(self._apply, tally, self.sum, shard.values, span, launches))
         shard.versions[block] += 1
 
     def close_in(self, mark: Mark) -> None:
@@ -119,11 +120,13 @@ class Accumulator:
         return self._shard.launches(block, tally.staleness, tally.absent, tally.updates)
 
     def _apply(
-        self, tally: Tally, total: Array, values: Array, start: int, launches: Sequence[Launch]
+        self, tally: Tally, sums: Array, values: Array, span: Span, launches: Sequence[Launch]
     ) -> None:
+        start, stop = span
+        total = sums[start:stop]
         if not tally.divided and (divisor := self._divisor(tally)) != 1:
-            divide = Launch(self._begin, 0, len(total), (), (0.0, 0.0, 1.0, divisor))
-            self._backend.apply(total, 0, total, [divide])
+            divide = Launch(self._begin, start, stop, (), (0.0, 0.0, 1.0, divisor))
+            self._backend.apply(sums, start, total, [divide])
         self._backend.apply(values, start, total, launches)
 
     def _apply_to_copies(
@@ -135,7 +138,8 @@ class Accumulator:
             Launch(kernel, first - start, last - start, [copy_of[id(s)] for s in state], scalars)
             for kernel, first, last, state, scalars in launches
         ]
-        self._apply(tally, self._backend.copy(self.sum, start, stop), copies[0], 0, moved)
+        sums = self._backend.copy(self.sum, start, stop)
+        self._apply(tally, sums, copies[0], (0, stop - start), moved)
 
     def _divisor(self, tally: Tally) -> float:
         mean = (tally.averaging or self._mean) and not self._exact

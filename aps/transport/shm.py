@@ -8,6 +8,7 @@ The other process may change that memory at any moment, so a block is copied out
 looks at it.
 """
 
+import errno
 import fcntl
 import itertools
 import mmap
@@ -63,8 +64,10 @@ def offer(sock: socket.socket) -> Memory:
 
 def take(sock: socket.socket) -> Memory:
     require_own_user(sock)
-    files = socket.recv_fds(sock, 1, 2)[1]
+    _, files, flags, _ = socket.recv_fds(sock, 1, 2)
     try:
+        if flags & socket.MSG_CTRUNC and len(files) < 2:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         sizes = list(map(_safe_size, files))
         if len(files) != 2 or sizes[0] < 2 * RING_BYTES:
             raise ConnectionRefusedError("it has brought no rings and arena")

@@ -3,14 +3,19 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 
+import aps
 from aps.address import parse
+from aps.discovery.gateway import Gateway
 from aps.discovery.registry import Registry
 from aps.processes import start_servers
 from tests.support.jobs import eventually, free_port
 from tests.support.tools import program
+
+EVERYTHING = {"key": "AA==", "range_end": "AA=="}
 
 
 class Etcd:
@@ -34,6 +39,39 @@ class Etcd:
         ]  # fmt: skip
         env = os.environ | {"ETCD_UNSUPPORTED_ARCH": "arm64"}
         return self._family.spawn(command, env=env, stderr=subprocess.DEVNULL)
+
+    async def call(self, path, **body):
+        gateway = Gateway(parse(self.address))
+        try:
+            return await gateway.call(path, body)
+        finally:
+            await gateway.close()
+
+    async def ready(self):
+        async def answers():
+            with contextlib.suppress(aps.UnavailableError):
+                return await self.call("kv/range", **EVERYTHING)
+
+        await eventually(answers)
+
+    async def keys(self):
+        """Those that have no lease, for `go_back_to`."""
+        found = (await self.call("kv/range", **EVERYTHING)).get("kvs", [])
+        return [
+            {"key": kv["key"], "value": kv.get("value", "")} for kv in found if "lease" not in kv
+        ]
+
+    async def go_back_to(self, keys, *, revision):
+        """Have only these keys: as a new etcd, whose revision is "lower", or as this one."""
+        if revision == "lower":
+            self.processes[0].kill()
+            self.processes[0].wait()
+            shutil.rmtree(f"{self._folder}/m0")
+            self.processes[0] = self.start()
+            await self.ready()
+        await self.call("kv/deleterange", **EVERYTHING)
+        for key in keys:
+            await self.call("kv/put", **key)
 
 
 class Fleet:
