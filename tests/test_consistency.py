@@ -115,6 +115,8 @@ async def test_a_worker_lost_mid_push_only_changes_some_divisors(serve, proxy, d
     link.stall("up", after=4 * 3.5 * BLOCK)
     push = lost.send_grad()
     await link.stalled.wait()
+    cursors = job.servers[0].store.table(1).cursors  # a reset would drop what it has yet to read
+    await eventually(lambda: cursors[lost._member.session.id].block == 3)
     link.refusing = True
     if fate == "frozen":
         lost._member.session.monitor._channels[0]._beat = lambda stream: None

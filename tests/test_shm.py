@@ -188,7 +188,7 @@ async def test_memory_that_could_fault_is_refused(serve, bad):
             "none": [], "unsealed": [rings, unsealed], "short": [short, arrays], "pipe": pipe,
         }  # fmt: skip
         async with wire(job.address, files[bad]) as caller:
-            assert await caller.closed() == b""
+            assert b"can't map this client's memory" in await caller.closed()
     await job.join(zeros(4), transport="shm")
 
 
