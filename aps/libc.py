@@ -1,6 +1,11 @@
-"""Mapped memory. Python's own `mmap` keeps a descriptor per mapping, and can't remap one."""
+"""Shared memory, straight from the C library.
+
+Python's own `mmap` keeps a descriptor per mapping, and can't remap one. A Python that was built
+against old headers, as conda's is, has neither `os.memfd_create` nor the names of the seals.
+"""
 
 import ctypes
+import fcntl
 import mmap
 import os
 import weakref
@@ -10,8 +15,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAP_FIXED = 0x10
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
+F_ADD_SEALS, F_GET_SEALS = 1033, 1034
+F_SEAL_SHRINK = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
+HAS_MEMFD = hasattr(_libc, "memfd_create")
+
+
+def memory_file(name: str) -> int:
+    """A new, empty file that is in no file system, and that takes seals."""
+    text = ctypes.create_string_buffer(name.encode())
+    return _call("memfd_create", ctypes.addressof(text), MFD_CLOEXEC | MFD_ALLOW_SEALING)
+
+
+def forbid_shrinking(file: int) -> None:
+    fcntl.fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK)
+
+
+def can_shrink(file: int) -> bool:
+    return not fcntl.fcntl(file, F_GET_SEALS) & F_SEAL_SHRINK
 
 
 def address(view: memoryview) -> int:

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import aps
+from aps import libc
 from aps.arrays.shared import arena, sealed
 from aps.protocol import frames, messages
 from aps.protocol.frames import GRAD, MAPPED, OPEN, RINGED, pack
@@ -181,7 +182,7 @@ async def test_memory_that_could_fault_is_refused(serve, bad):
     job = await serve()
     with contextlib.ExitStack() as stack:
         rings, arrays = sealed("test", 2 * RING_BYTES), sealed("test", 0)
-        short, unsealed, pipe = sealed("test", 4096), os.memfd_create("test"), os.pipe()
+        short, unsealed, pipe = sealed("test", 4096), libc.memory_file("test"), os.pipe()
         for file in rings, arrays, short, unsealed, *pipe:
             stack.callback(os.close, file)
         files = {

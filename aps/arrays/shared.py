@@ -7,7 +7,6 @@ doesn't limit it, and it goes with the last process that holds it.
 
 import bisect
 import contextlib
-import fcntl
 import math
 import mmap
 import os
@@ -22,7 +21,7 @@ from aps import libc, limits
 from aps.errors import UsageError
 from aps.layout import numpy_dtype
 
-SUPPORTED = hasattr(os, "memfd_create")
+SUPPORTED = libc.HAS_MEMFD
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
@@ -45,10 +44,10 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[A
 
 def sealed(name: str, size: int) -> int:
     """A new file of zeros. It can never shrink, so whoever maps it is safe from SIGBUS."""
-    file = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    file = libc.memory_file(name)
     try:
         os.ftruncate(file, size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        libc.forbid_shrinking(file)
     except OSError:
         os.close(file)
         raise

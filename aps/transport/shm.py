@@ -8,7 +8,6 @@ The other process may change that memory at any moment, so a block is copied out
 looks at it.
 """
 
-import fcntl
 import itertools
 import mmap
 import os
@@ -77,8 +76,7 @@ def take(sock: socket.socket) -> Memory:
 
 def _safe_size(file: int) -> int:
     """Touching a page that has been cut off, or a huge one that isn't to be had, is fatal."""
-    seals = fcntl.fcntl(file, fcntl.F_GET_SEALS)
-    if not seals & fcntl.F_SEAL_SHRINK or os.fstatvfs(file).f_bsize != mmap.PAGESIZE:
+    if libc.can_shrink(file) or os.fstatvfs(file).f_bsize != mmap.PAGESIZE:
         raise ConnectionRefusedError("its memory isn't sealed")
     return os.fstat(file).st_size
 

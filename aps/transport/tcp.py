@@ -12,6 +12,7 @@ from aps.protocol.frames import PAD, pack
 from aps.transport.stream import SMALL, Handler, Stream
 
 PADDING = pack(PAD, 0, 0, 0, 0, 0, 0)
+TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25  # conda's `socket` lacks the name
 
 
 class TcpStream(Stream):
@@ -49,7 +50,7 @@ async def connect(address: Address) -> socket.socket:
 def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # What waits in the kernel can't be overtaken, so let it hold only a block that it hasn't sent.
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, limits.BLOCK_BYTES)
+    sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, limits.BLOCK_BYTES)
     # Within one host nothing is congested, and BBR's pacing would cost a large step a third.
     with contextlib.suppress(OSError):
         if sys.platform == "linux" and sock.getsockname()[0] == sock.getpeername()[0]:
