@@ -13,10 +13,11 @@ from aps.consistency import Sync
 from aps.errors import MismatchError
 from aps.protocol import messages as m
 from aps.rules import RuleSpec
-from aps.store import accumulator, rounds
+from aps.store import accumulator
 from aps.store.accumulator import Tally
 from aps.store.cursor import Cursor
 from aps.store.dense import Update, state_places
+from aps.store.rounds import State as RoundsState
 from aps.store.store import Needs, Store, footprint
 from aps.store.table import Table
 
@@ -44,7 +45,7 @@ class Image(Struct, frozen=True, tag=True):
     versions: list[int]
     steps: list[tuple[int, int, int]]
     cursors: list[tuple[int, bool, bool, int, int, int, m.Terms, int, int, m.Refused | None]]
-    rounds: rounds.State | None
+    rounds: RoundsState | None
     tallies: dict[int, tuple[bool, frozenset[int], float, int, bool, bool, int | None, m.Terms]]
     assignments: tuple[dict[int, int], bool, set[int]]
 
