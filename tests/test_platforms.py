@@ -133,3 +133,36 @@ async def test_the_demo_learns_through_shared_memory(family):
     assert demo.returncode == 0
     assert json.loads(output)["accuracy"] >= 0.95
     assert len(sharing) == 2
+
+
+def test_freed_arrays_leave_nothing_where_shared_pages_cannot_be_given_back():
+    """As under gVisor. This kernel refuses the advice because it doesn't know the number."""
+    program = """if True:
+        import mmap, os, psutil, aps
+        from aps.arrays.shared import arena
+        mmap.MADV_REMOVE = 9999
+        before = psutil.Process().memory_info().vms
+        for _ in range(20):
+            array = aps.zeros(50_000_000, "uint8")
+            assert not array.any()
+            array[:] = 1
+            del array
+        print(os.fstat(arena.file).st_blocks, psutil.Process().memory_info().vms - before < 10**7)
+    """
+    assert output_of(program) == "0 True\n"
+
+
+def test_the_place_of_an_array_that_was_locked_in_memory_is_used_again():
+    """The system refuses to take locked pages back, until they are unmapped."""
+    program = """if True:
+        import ctypes, os, aps
+        from aps.arrays.shared import arena
+        for _ in range(3):
+            array = aps.zeros(1000, "uint8")
+            assert not array.any()
+            array[:] = 1
+            assert ctypes.CDLL(None).mlock(array.ctypes, ctypes.c_size_t(1000)) == 0
+            del array
+        print(os.fstat(arena.file).st_size // os.sysconf("SC_PAGE_SIZE"))
+    """
+    assert output_of(program) == "1\n"

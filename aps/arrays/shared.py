@@ -83,7 +83,11 @@ class Arena:
             file, offset = self.file, self._gap(room)
             os.ftruncate(file, max(offset + room, os.fstat(file).st_size))
             array = libc.mapped(file, offset, room, writable=True, on_free=self._free)
-            bisect.insort(self._spans, Span(libc.address(array.data), room, offset))
+            where = libc.address(array.data)
+            # This clears what a locked array has left here. It raises where pages could never be
+            # given back, as under gVisor, before any is touched.
+            libc.discard(where, room)
+            bisect.insort(self._spans, Span(where, room, offset))
         return array[:size]
 
     def find(self, view: memoryview) -> int | None:
@@ -111,7 +115,8 @@ class Arena:
     def _free(self, where: int) -> None:
         with self._lock:
             if span := self._span_at(where):  # or else it was a parent's
-                libc.discard(where, span.size)
+                with contextlib.suppress(OSError):  # locked pages stay until their place is reused
+                    libc.discard(where, span.size)
                 self._spans.remove(span)
 
     def _part_from_parent(self) -> None:
