@@ -33,6 +33,13 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "etcd" in item.fixturenames or "etcd" in item.path.name:
+            item.add_marker("etcd")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not item.config.getoption("--require-gpu"):
         pytest.skip("needs a GPU: run `make gpu-check`")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import psutil
 import pytest
 
@@ -78,6 +79,12 @@ def test_no_annotation_uses_a_name_that_its_class_defines():
             used = {n.id for each in annotations for n in ast.walk(each) if isinstance(n, ast.Name)}
             clashes += [f"{path.name}: {node.name}.{name}" for name in used & members]
     assert clashes == []
+
+
+def test_what_msgspec_cannot_decode_is_a_value_error():
+    """The readers of etcd's answers count on it, and releases before 0.21 don't keep to it."""
+    with pytest.raises(ValueError, match="malformed"):
+        msgspec.json.decode(b"<html>")
 
 
 @pytest.mark.parametrize("transport", ["tcp", "shm"])

@@ -10,11 +10,14 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = re.compile(r"```python\n(.*?)```\n(?:\n```sh\n(.*?)```)?", re.DOTALL)
+PROGRAMS = [
+    pytest.param(program, command, id=section.partition("\n")[0])
+    for section in (ROOT / "README.md").read_text().split("\n## ")
+    for program, command in PROGRAM.findall(section)
+]
 
 
-@pytest.mark.parametrize(
-    ("program", "command"), PROGRAM.findall((ROOT / "README.md").read_text()), ids=lambda _: ""
-)
+@pytest.mark.parametrize(("program", "command"), PROGRAMS)
 def test_a_program_of_the_readme(tmp_path, program, command):
     (tmp_path / "train.py").write_text(program)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -1,0 +1,1 @@
+"""`make matrix` and `make resolve`: the Pythons and versions that `make test` leaves out."""

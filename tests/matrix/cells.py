@@ -1,0 +1,44 @@
+"""The matrix: what each cell installs, and which tests it runs."""
+
+from typing import Literal, NamedTuple
+
+from tests.matrix.project import LOWEST_PYTHON, PYTHONS
+
+TEST_TOOLS = (
+    "hypothesis", "playwright", "psutil", "pytest", "pytest-asyncio", "pytest-timeout",
+    "pytest-xdist", "trustme",
+)  # fmt: skip
+
+# No file in these three groups imports an extra. The demo is in test_platforms.py.
+EVERYWHERE = "test_platforms.py", "test_readme.py", "test_frames.py", "test_shm.py"
+OF_PYTHON = "test_access.py", "test_blocking.py"
+OF_LIBRARIES = (
+    "test_checkpoint_faults.py",
+    "test_cli.py",
+    "test_dashboard.py",
+    "test_etcd.py::test_servers_take_shards_then_backups_then_wait_and_all_stop",
+)
+OF_EXTRA = {
+    "torch": ("test_torch.py", "test_checkpoints.py"),
+    "ray": ("test_launchers.py::test_servers_as_ray_actors",),
+    "cuda12": ("test_kernels.py",),
+    "cuda13": ("test_kernels.py",),
+}
+NEEDS_TORCH = "test_readme.py::test_a_program_of_the_readme[PyTorch]"
+
+
+class Cell(NamedTuple):
+    python: str | None  # a package of conda-forge's, or None for the Python that runs the matrix
+    versions: Literal["pinned", "lowest", "newest"] = "pinned"
+    extras: tuple[str, ...] = ("torch",)
+    tests: tuple[str, ...] = OF_PYTHON  # beside those that run everywhere, and those of its extras
+    newest_etcd: bool = False
+
+
+CELLS = {
+    **{version: Cell(f"python={version}") for version in PYTHONS},
+    "conda": Cell("python"),
+    "lowest": Cell(f"python=={LOWEST_PYTHON}", "lowest", ("torch", "ray", "cuda12"), OF_LIBRARIES),
+    "newest": Cell(f"python={PYTHONS[-1]}", "newest", ("torch", "ray", "cuda13"), OF_LIBRARIES),
+    "etcd": Cell(None, newest_etcd=True),
+}
