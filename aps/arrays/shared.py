@@ -7,7 +7,6 @@ doesn't limit it, and it goes with the last process that holds it.
 
 import bisect
 import contextlib
-import fcntl
 import math
 import mmap
 import os
@@ -22,7 +21,7 @@ from aps import libc, limits, machine
 from aps.errors import UsageError
 from aps.layout import numpy_dtype
 
-SUPPORTED = hasattr(os, "memfd_create")
+SUPPORTED = libc.HAS_MEMFD
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
@@ -45,10 +44,10 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[A
 
 def sealed(name: str, size: int) -> int:
     """A new file of zeros. It can never shrink, so whoever maps it is safe from SIGBUS."""
-    file = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    file = libc.memory_file(name)
     try:
         os.ftruncate(file, size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        libc.forbid_shrinking(file)
     except OSError:
         os.close(file)
         raise
@@ -84,7 +83,11 @@ class Arena:
             file, offset = self.file, self._gap(room)
             os.ftruncate(file, max(offset + room, os.fstat(file).st_size))
             array = libc.mapped(file, offset, room, writable=True, on_free=self._free)
-            bisect.insort(self._spans, Span(libc.address(array.data), room, offset))
+            where = libc.address(array.data)
+            # This clears what a locked array has left here. It raises where pages could never be
+            # given back, as under gVisor, before any is touched.
+            libc.discard(where, room)
+            bisect.insort(self._spans, Span(where, room, offset))
         return array[:size]
 
     def find(self, view: memoryview) -> int | None:
@@ -112,7 +115,8 @@ class Arena:
     def _free(self, where: int) -> None:
         with self._lock:
             if span := self._span_at(where):  # or else it was a parent's
-                libc.discard(where, span.size)
+                with contextlib.suppress(OSError):  # locked pages stay until their place is reused
+                    libc.discard(where, span.size)
                 self._spans.remove(span)
 
     def _part_from_parent(self) -> None:

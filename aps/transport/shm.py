@@ -9,7 +9,6 @@ looks at it.
 """
 
 import errno
-import fcntl
 import itertools
 import mmap
 import os
@@ -84,8 +83,7 @@ def unmappable(error: OSError) -> _SharingError:
 
 def _safe_size(file: int) -> int:
     """Touching a page that has been cut off, or a huge one that isn't to be had, is fatal."""
-    seals = fcntl.fcntl(file, fcntl.F_GET_SEALS)
-    if not seals & fcntl.F_SEAL_SHRINK or os.fstatvfs(file).f_bsize != mmap.PAGESIZE:
+    if libc.can_shrink(file) or os.fstatvfs(file).f_bsize != mmap.PAGESIZE:
         raise ConnectionRefusedError("its memory isn't sealed")
     return os.fstat(file).st_size
 
