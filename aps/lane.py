@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from aps import packing
 from aps.arrays.buffer import Buffer
 from aps.coq import CoQueue, Job, Operation, Signal, turn
-from aps.errors import NonFiniteError, ProtocolError
+from aps.errors import EvictedError, NonFiniteError, ProtocolError
 from aps.feedback import Feedback
 from aps.layout import Layout
 from aps.limits import WINDOW
@@ -219,6 +219,9 @@ class Lane:
 
     def on_ack(self, sequence: int, block: int, credit: int, staleness: int) -> None:
         if (sequence, block) != self._cursor:
+            if (sequence, block) < self._cursor:  # a backup has had to take over with no record
+                lost = f"server {self.link.address} lacks writes that its shard had acknowledged"
+                return self.link.fail(EvictedError(f"{lost}; the next call joins again"))
             self.link.trouble = 0.0
         self._cursor, self._credit = (sequence, block), credit
         if self.feedback:
@@ -231,7 +234,7 @@ class Lane:
             self._window.interrupt()
         if sequence > self._sequence:
             self.staleness = staleness
-        self._acknowledged.fire()
+        return self._acknowledged.fire()
 
     def on_refused(self, refused: Refused) -> None:
         self._refused = refused

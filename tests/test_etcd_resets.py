@@ -173,16 +173,32 @@ async def test_a_backup_whose_primary_died_with_etcd_takes_over(join, etcd, keys
     assert ps.version == 3
 
 
+async def test_a_worker_is_told_if_the_only_copy_left_lacks_its_writes(join, etcd, caplog):
+    primary, backup = await join(1, 1), await join(1, 1)
+    ps = await trained(primary)
+    await backed_up(primary, backup)
+    cut_from_etcd(backup)
+    await backup.on_servers(lose_primary(backup))
+    await ps.step()
+    await crash(primary)
+    await etcd.go_back_to([], revision="higher")
+    reconnect(backup)
+    with pytest.raises(aps.UnavailableError, match="lacks writes that its shard had acknowledged"):
+        await ps.step()
+    assert "any writes that the primary took alone are lost" in caplog.text
+    await goes_on_from(3, ps, backup)
+
+
+async def lose_primary(backup):
+    backup.server.board.standby.stream.fail(TimeoutError())
+
+
 async def test_a_struck_backup_doesnt_revive_a_shard_that_was_saved_since(join, tmp_path):
     primary, backup = [await join(1, 1, tmp_path / "saved") for _ in range(2)]
     ps = await trained(primary)
     await backed_up(primary, backup)
-
-    async def lose_primary():
-        backup.server.board.standby.stream.fail(TimeoutError())
-
     cut_from_etcd(backup)
-    await backup.on_servers(lose_primary())
+    await backup.on_servers(lose_primary(backup))
     await ps.step()
     await ps.stop()
     primary.server._departure.hurried = True
