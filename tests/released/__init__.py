@@ -1,0 +1,1 @@
+"""What each release gave its users, which every later one must keep."""
