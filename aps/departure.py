@@ -4,6 +4,7 @@ It saves the shard if it has a folder, and hands it over if it has a backup, or 
 If it was meant to do either and has done neither, it raises, and so doesn't exit with status 0.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -24,11 +25,9 @@ PATIENCE = 10.0  # seconds in all, in which no backup is catching up and no reco
 class Departure:
     """`tenure()` is the server's place in etcd, while it is a primary there."""
 
-    def __init__(
-        self, board: Switchboard, tenure: "Callable[[], Tenure | None]", *, saves: bool
-    ) -> None:
+    def __init__(self, board: Switchboard, tenure: "Callable[[], Tenure | None]") -> None:
         self.hurried = False  # the user has asked again, so it waits for no other server
-        self._board, self._tenure, self._saves = board, tenure, saves
+        self._board, self._tenure, self._saves = board, tenure, board.saves
 
     async def run(self) -> None:
         if self._board.standby:
@@ -38,6 +37,9 @@ class Departure:
 
     async def _as_backup(self, standby: Standby) -> None:
         """If its primary has gone unsaved, it takes over first, and then leaves as a primary."""
+        frames = standby.frames  # a primary that is alive sends several each second
+        while standby.frames == frames and not standby.stream.closed:
+            await asyncio.sleep(0.01)
         if not (standby.orphaned and self._board.full):
             return standby.resign()
         waited = 0.0
@@ -54,10 +56,10 @@ class Departure:
 
     async def _as_primary(self) -> None:
         failure = await self._save()  # first, since whoever asked may not wait long
-        saved = self._saves and not failure
         expected = await self._await_backup()
+        saved = self._board.desk.saver.sealed or self._board.desk.as_last_saved
         handed_over = self._backed_up() and await self._board.feed.hand_over(saved=saved)
-        if handed_over or not self._board.full:
+        if handed_over or saved or not self._board.full:
             if failure:
                 log.warning("%s", failure)
         elif self._saves:

@@ -61,7 +61,8 @@ class Desk:
         self._follower: Follower | None = None
         self._store, self._settings, self._feed = store, settings, feed
         self._send, self._on_event = send, on_event
-        self._applied = 0
+        self._applied, self._founded_with = 0, 0
+        self._inherited_saved = standing.saved
         self._failures: dict[int, ApsError] = {}  # by event, for the client that caused it
         self._reaching: dict[tuple[int, int], int] = {}  # (session, request) waits for an event
         self._silence: dict[int, float] = {}  # by session
@@ -76,12 +77,21 @@ class Desk:
             self.events and not self.events.delivered and (self._done or self._settings.folder)
         )
 
+    @property
+    def trained(self) -> bool:
+        """Does it hold anything that it didn't restore?"""
+        return bool(self.job) and self._store.age != self._founded_with
+
+    @property
+    def as_last_saved(self) -> bool:
+        """Did it take over just after a checkpoint, with no write since?"""
+        return self._inherited_saved and not self.gauges.received
+
     def standing(self) -> Standing:
         kept = list(self.events.kept) if self.events else []
         lead, saving = image.image_of(self.lead) if self.lead else None, self.saver.status
-        return Standing(
-            self.instance, self.epoch, self.job, self.founding, self._applied, kept, lead, saving
-        )
+        place = self.instance, self.epoch, self.job, self.founding, self._applied
+        return Standing(*place, kept, lead, saving, self.saver.begun, self._founded_with)
 
     def resume(self, standing: Standing) -> None:
         """Go on from where a primary stopped, if it was in a job."""
@@ -197,10 +207,12 @@ class Desk:
         return m.Done()
 
     async def _require_missing(self, instances: tuple[int, ...]) -> m.Done:
-        link = self.events or self._follower
-        for server in self.job:
-            if link and server.instance in instances and await link.hears(server.instance):
+        link, may_be_alive = self.events or self._follower, self._settings.may_be_alive
+        for server in (server for server in self.job if server.instance in instances):
+            if link and await link.hears(server.instance):
                 raise MismatchError(f"the job's server {server.address} is still running")
+            if may_be_alive and await may_be_alive(server.instance):
+                raise MismatchError(f"the job's server {server.address} is silent but may be alive")
         return m.Done()
 
     async def _bind(self, bind: m.Bind) -> m.Founding:
@@ -222,9 +234,8 @@ class Desk:
         founding, tables = bind.founding, [t.declaration for t in self._store.tables.values()]
         lead = image.restored(tables, restored.plans if restored else (), founding.highest)
         saving = Saving(restored.number, restored.time) if restored else None
-        self._take_place(
-            Standing(self.instance, self.epoch, bind.job, founding, 0, [], lead, saving)
-        )
+        place = self.instance, self.epoch, bind.job, founding
+        self._take_place(Standing(*place, 0, [], lead, saving, founding.highest, self._store.age))
         self._feed.restart()
         if restored and self.lead:
             log.warning("%s", text := restoration(founding, restored))
@@ -235,7 +246,8 @@ class Desk:
     def _take_place(self, standing: Standing) -> None:
         store, settings = self._store, self._settings
         self.job, self.founding, self._applied = standing.job, standing.founding, standing.applied
-        self.saver.status = standing.saving or Saving()
+        self.saver.status, self.saver.begun = standing.saving or Saving(), standing.begun
+        self._founded_with = standing.founded_with
         self._silence = dict.fromkeys(store.sessions, 0.0)
         store.snapshot_cut.on_news = store.checkpoint_cut.on_news = self._tell_lead_soon
         lead, *others = (server.instance for server in self.job)
@@ -250,7 +262,7 @@ class Desk:
         entries = (Entry(t.id, t.declaration, t.initialiser, t.home, self._applied) for t in tables)
         image.impose(self.lead, standing.lead or image.Image(), entries)
         self._census.adopt(self.lead)
-        self.events = EventLog(others, self._hear)
+        self.events = EventLog(others, self._applied, self._hear, settings.on_fault)
         self.events.kept.extend(standing.kept if others else ())
 
     def _survey(self, survey: m.Survey) -> m.Report:
@@ -340,5 +352,5 @@ class Desk:
             where = self._settings.folder and self._settings.folder.path
             log.warning("%s", event.error or f"saved checkpoint {event.checkpoint} in {where}")
         self._done |= isinstance(event, m.Stopped)
-        self.saver.apply(event, self.founding)
+        self.saver.apply(event, self.founding, self.job[0].instance)
         self._on_event(event)

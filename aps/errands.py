@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from aps.access import Access
-from aps.address import Etcd, Place, Where
+from aps.address import Etcd, Place, Where, parse_one
 from aps.discovery.directory import Directory
 from aps.errors import ApsError, UnavailableError
 from aps.protocol import messages as m
 from aps.transport.channel import Channel
+from aps.transport.dial import greet
+
+if TYPE_CHECKING:
+    from aps.discovery.registry import Registry
 
 
 async def ask_once(place: Place, access: Access, request: m.Message, timeout: float) -> m.Message:
@@ -53,6 +58,8 @@ async def stop_job(where: Where, access: Access, timeout: float, *, force: bool 
         await registry.refresh()
         if not registry.records and not registry.nodes:
             raise UnavailableError(f"{where} has no servers; check the job's name")
+        if not force:
+            await _require_no_orphan(registry, access, timeout)
         try:
             await _stop(map(registry.place, registry.records), access, timeout, force)
         except UnavailableError:
@@ -62,6 +69,22 @@ async def stop_job(where: Where, access: Access, timeout: float, *, force: bool 
         while force and registry.records:
             await registry.swap(*min(registry.records.items()), None)
     return None
+
+
+async def _require_no_orphan(registry: "Registry", access: Access, timeout: float) -> None:
+    """A shard that has no record can't be asked to save."""
+    recorded = {node for record in registry.records.values() for node in record.holders}
+    for node in registry.nodes:
+        if len(registry.records) < node.shards and node not in recorded:
+            welcome = None
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(timeout):
+                    welcome = await greet(parse_one(node.address), access)
+            if welcome and welcome.full:
+                raise UnavailableError(
+                    f"server {node.address} holds a shard that etcd has lost track of, so the job "
+                    "can't be saved; see its log, or stop the job unsaved with `aps stop --force`"
+                )
 
 
 async def _stop(places: Iterable[Place], access: Access, timeout: float, force: bool) -> None:

@@ -43,8 +43,9 @@ async def _bind(
     channels: Sequence[Channel], job: Job, founding: m.Founding, *, fresh: bool
 ) -> m.Founding:
     async def request(founding: m.Founding) -> m.Bind:
-        text = await _recall(channels, founding.restored) if fresh and founding.restored else b""
-        return m.Bind(job, channels[0].welcome.address, founding, text)
+        numbers = founding.restored, founding.mended_from
+        texts = [await _recall(channels, n) if fresh and n else b"" for n in numbers]
+        return m.Bind(job, channels[0].welcome.address, founding, *texts)
 
     # Clients that disagree meet at this one server, and the loser has then bound no other.
     arbiter = min(channels, key=lambda channel: channel.welcome.instance)
@@ -71,25 +72,43 @@ async def _choose(channels: Sequence[Channel]) -> m.Founding:
         )
     highest = max(shelf.highest for shelf in shelves)
     faults = {number: text for shelf in shelves for number, text in shelf.damage.items()}
-    flaws = {number: text for shelf in shelves for number, text in shelf.flaws.items()}
-    passed_over = {number for shelf in shelves for number in shelf.passed_over}
-    numbers = {number for shelf in shelves for number in shelf.checkpoints}
-    for number in sorted(numbers, key=lambda number: (number in passed_over, -number)):
-        try:
-            text = await _recall(channels, number)
-            await everyone(c.ask(m.Vouch(text, i, len(channels))) for i, c in enumerate(channels))
-        except CheckpointError as error:
-            faults[number] = str(error)
-        else:
-            later = _listed({n: fault for n, fault in (flaws | faults).items() if n > number})
-            loss = "; ".join(filter(None, [flaws.get(number), later]))
-            return m.Founding(next(iter(jobs)), lead.label, number, highest, loss)
+    groups = {number: found for shelf in shelves for number, found in shelf.groups.items()}
+    if newest := await _first_usable(channels, sorted(groups, reverse=True), faults):
+        founding = m.Founding(next(iter(jobs)), lead.label, newest, highest)
+        spoilt = {group: flaw for group, flaw in groups[newest].items() if flaw}
+        sound = [n for n in groups if spoilt and all(groups[n].get(g) == "" for g in spoilt)]
+        earlier = await _first_usable(
+            channels, sorted((n for n in sound if n < newest), reverse=True), faults
+        )
+        notes = list(spoilt.values())
+        if earlier and len(spoilt) == len(groups[newest]):
+            founding, faults[newest], notes = replace(founding, restored=earlier), notes[0], []
+        elif earlier:
+            founding = replace(founding, mended=tuple(spoilt), mended_from=earlier)
+            notes = [f"{flaw}, so {g!r} is from checkpoint {earlier}" for g, flaw in spoilt.items()]
+        later = _listed({n: fault for n, fault in faults.items() if n > founding.restored})
+        return replace(founding, loss="; ".join(filter(None, [*notes, later])))
     if faults:
         raise CheckpointError(
             f"these servers can't restore their job: {_listed(faults)}. Give them one shared "
             "folder, or list as many as saved it, in the same order and with their own folders"
         )
     return m.Founding(lead.instance, lead.label, 0, highest)
+
+
+async def _first_usable(
+    channels: Sequence[Channel], numbers: Sequence[int], faults: dict[int, str]
+) -> int:
+    """Or 0. What is wrong with those before it is added to `faults`."""
+    for number in numbers:
+        try:
+            text = await _recall(channels, number)
+            await everyone(c.ask(m.Vouch(text, i, len(channels))) for i, c in enumerate(channels))
+        except CheckpointError as error:
+            faults[number] = str(error)
+        else:
+            return number
+    return 0
 
 
 async def _recall(channels: Sequence[Channel], number: int) -> bytes:
@@ -124,8 +143,8 @@ async def _require_replaced_gone(survivor: Channel, job: Job, discovered: bool) 
         if not discovered:
             raise mismatch(before, job) from None
         raise UnavailableError(
-            f"{error}, but etcd names an empty one in its place; try again in a few seconds, "
-            "when that server has put etcd right"
+            f"{error}, but etcd names an empty one in its place; try again when that server "
+            "has put etcd right, or if it is gone, run `aps stop --force` and start again"
         ) from None
 
 

@@ -4,6 +4,7 @@ Checking each update would slow every step. So a server reads a little of its sh
 and a checkpoint reads them all.
 """
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ SHOWN = 16
 class Overflows:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._found: dict[int, dict[int, str]] = {}  # by table and block, a tensor
+        self._found: dict[int, dict[tuple[int, int], str]] = {}  # tensors, by table, array, block
         self._scanned: dict[int, int] = {}  # by table, the sum of its blocks' versions then
         self._sweep: Iterator[int] = iter(())
         self._swept_at: object = None
@@ -51,22 +52,23 @@ class Overflows:
         if activity != self._swept_at:
             self._sweep, self._swept_at = self._read_changed(), activity
 
-    def check(self, table: Table, block: int, values: NDArray[Any]) -> bool:
+    def check(self, table: Table, array: int, block: int, values: NDArray[Any]) -> bool:
         """Return whether these values of the block are sound. The first that aren't are logged."""
         shard, layout = table.shard, table.shard.layout
-        bound = ROUNDS_TO_INFINITY.get(layout.dtype, math.inf)
+        bound = math.inf if array else ROUNDS_TO_INFINITY.get(layout.dtype, math.inf)
         if layout.dtype not in FLOATS or (-bound < values.min() and values.max() < bound):
             return True
         first = shard.blocks[block][0] + int((np.abs(values) < bound).argmin())
         tensor = layout.names[0 if layout.by_row else layout.tensor_at(shard.shard.offset + first)]
         if not self._found:
             log.error(
-                "tensor %r of table %r has overflowed on this server, and holds NaN or infinity; "
+                "tensor %r of table %r has overflowed on this server, and %s NaN or infinity; "
                 "lower the learning rate, and start again from the last sound checkpoint",
                 tensor,
                 shard.name,
+                "its rule's state holds" if array else "holds",
             )
-        self._found.setdefault(table.id, {})[block] = tensor
+        self._found.setdefault(table.id, {})[array, block] = tensor
         return False
 
     def _read_changed(self) -> Iterator[int]:
@@ -76,12 +78,12 @@ class Overflows:
             yield BYTES_PER_TABLE
             if self._scanned.get(table.id) != version:
                 self._scanned[table.id] = version
-                for block in range(len(shard.blocks)):
-                    shard.read(block, partial(self._recheck, table, block))
+                for block, array in itertools.product(range(len(shard.blocks)), shard.arrays):
+                    shard.read(block, partial(self._recheck, table, array, block), array)
                     yield shard.lengths[block]
 
-    def _recheck(self, table: Table, block: int, values: NDArray[Any]) -> None:
-        if self.check(table, block, values) and (blocks := self._found.get(table.id)):
-            blocks.pop(block, None)  # `send_param` has mended it
+    def _recheck(self, table: Table, array: int, block: int, values: NDArray[Any]) -> None:
+        if self.check(table, array, block, values) and (blocks := self._found.get(table.id)):
+            blocks.pop((array, block), None)  # `send_param` has mended it
             if not blocks:
                 del self._found[table.id]

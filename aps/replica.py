@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 
 from aps.address import Place, parse_one
-from aps.errors import ApsError, ProtocolError, UnavailableError
+from aps.errors import ApsError, MismatchError, ProtocolError, UnavailableError
 from aps.loops import ticks
 from aps.protocol import messages as m
 from aps.settings import Settings
-from aps.tasks import Tasks
+from aps.tasks import OnFault, Tasks
 from aps.transport.dial import dial
 from aps.transport.gate import Gate
 from aps.transport.stream import Handler, Stream
@@ -20,12 +21,23 @@ log = logging.getLogger("aps")
 PERIOD = 0.25
 LISTEN_SECONDS = 6 * PERIOD  # for a server that is alive to be heard
 PATIENCE = 4.0  # of silence, before the lead is dialled afresh
+OUT_OF_STEP = (
+    "this server took over with an old copy of its shard, which no longer fits the job's other "
+    "shards; the job must go back to its last checkpoint"
+)
 
 
 class EventLog:
     """The lead's side. It keeps each event until every shard has applied it."""
 
-    def __init__(self, followers: list[int], on_report: Callable[[m.Following], None]) -> None:
+    def __init__(
+        self,
+        followers: list[int],
+        decided: int,
+        on_report: Callable[[m.Following], None],
+        on_fault: OnFault,
+    ) -> None:
+        self._inherited, self._on_fault = decided, on_fault
         self._applied = dict.fromkeys(followers, 0)  # by instance
         self._epochs = dict.fromkeys(followers, 0)
         self._streams: dict[int, Stream] = {}
@@ -49,7 +61,11 @@ class EventLog:
         if report.instance not in self._applied:
             raise ProtocolError("that server is no shard of this job")
         if report.epoch < self._epochs[report.instance]:
-            return  # it has been deposed, and suspects workers that have merely moved on
+            return None  # it has been deposed, and suspects workers that have merely moved on
+        if report.event < self._applied[report.instance]:
+            raise MismatchError(OUT_OF_STEP)
+        if report.event > self._inherited and not self._heard[report.instance]:
+            return self._on_fault(MismatchError(OUT_OF_STEP))
         self._epochs[report.instance], self._applied[report.instance] = report.epoch, report.event
         self._heard[report.instance] += 1
         while self.kept and self.kept[0][0] <= min(self._applied.values()):
@@ -59,7 +75,7 @@ class EventLog:
             for number, event in self.kept:
                 stream.send(event, number)
         stream.send(m.Standing())
-        self._on_report(report)
+        return self._on_report(report)
 
 
 class Follower(Handler):
@@ -106,6 +122,8 @@ class Follower(Handler):
         self._heard += 1
         if isinstance(body, m.Event):
             self._apply(number, body)
+        elif isinstance(body, m.Refusal) and body.text == OUT_OF_STEP:
+            self._settings.on_fault(MismatchError(OUT_OF_STEP))
 
     def on_lost(self, error: Exception) -> None:
         self._stream = None
@@ -137,7 +155,9 @@ class Follower(Handler):
             self._stream.gate = self._gate  # or the lead would forget events that a backup lacks
             self._lost.clear()
             self._stream.send(self._report())
+            began = time.monotonic()
             await self._lost.wait()
+            await asyncio.sleep(began + PERIOD - time.monotonic())  # it may have been refused
 
     async def _beat(self) -> None:
         silence = 0.0

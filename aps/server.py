@@ -94,9 +94,7 @@ class Server:
         )
         self.board = Switchboard(self.store, self._settings, self._end_job)
         self._departure = Departure(
-            self.board,
-            lambda: self._election.tenure if self._election else None,
-            saves=bool(folder),
+            self.board, lambda: self._election.tenure if self._election else None
         )
 
     @property
@@ -192,7 +190,7 @@ class Server:
         from aps.election.member import Election
 
         def ended(how: Ended) -> None:
-            self._over |= how.force or not self.board.serving  # or it still has a shard to save
+            self._over |= how.force or not self.board.full  # or it may still have to save
             self.stop()
 
         folder, address = self._settings.folder, self._settings.address or ""
@@ -201,6 +199,7 @@ class Server:
         access = self._settings.access
         self._election = Election(join, node, self.board, access, ended, self._on_fault)
         self._settings.lead, self._settings.node = self._election.lead, node.number
+        self._settings.may_be_alive = self._election.may_be_alive
         await stack.enter_async_context(self._election)
 
     def _end_job(self, request: m.Stop, reply: Reply | None) -> None:
@@ -215,6 +214,7 @@ class Server:
                 return self._on_fault(error)  # and any backup lives on with the unsaved shard
             self._over = self._departure.hurried = True
             if self._election:
+                await self.board.feed.hand_over(saved=True)  # or meant to be lost
                 await self._election.end_job(force=request.force)
             if reply:
                 reply(m.Done())

@@ -105,9 +105,7 @@ class Session:
 
         def finish(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
-                self.end(
-                    error if isinstance(error, ApsError) else fault("a background task", error)
-                )
+                self.end(error if isinstance(error, ApsError) else ApsError(repr(error)))
 
         self.spawn(work).add_done_callback(finish)
 
@@ -115,7 +113,7 @@ class Session:
         """Run `work` to its end, even if whoever wanted it has stopped waiting."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        task.add_done_callback(_log_any_bug)
         return task
 
     def tell(self, request: m.Message) -> None:
@@ -192,3 +190,9 @@ class Session:
         workers = 1 if self.monitor.gathered else join.workers
         replaces = self.id if self.monitor.joined else join.replaces
         return replace(join, workers=workers, rank=self.rank, replaces=replaces)
+
+
+def _log_any_bug(task: "asyncio.Task[Any]") -> None:
+    """Whoever was waiting for it may have gone."""
+    if not task.cancelled() and not isinstance(error := task.exception(), ApsError | None):
+        fault("a background task", error)

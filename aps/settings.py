@@ -1,6 +1,6 @@
 """What a server's parts are told when it starts."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from aps.access import Access
@@ -22,3 +22,4 @@ class Settings:
     label: str = ""
     node: int = 0  # its id in etcd
     lead: Callable[[], Place | None] | None = None  # where etcd has it
+    may_be_alive: Callable[[int], Awaitable[bool]] | None = None  # by instance, as etcd has it

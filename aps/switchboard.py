@@ -1,5 +1,7 @@
 """A server's connections. Blocks go to a `Peer`, requests to the `Desk`, a feed to a `Standby`."""
 
+import asyncio
+import contextlib
 import logging
 import secrets
 from collections.abc import Callable
@@ -8,7 +10,7 @@ from functools import partial
 from aps import limits
 from aps.caller import Caller
 from aps.desk import Desk
-from aps.errors import AuthError, LimitError, ProtocolError, _SharingError
+from aps.errors import AuthError, CheckpointError, LimitError, ProtocolError, _SharingError
 from aps.peer import Peer
 from aps.protocol import frames
 from aps.protocol import messages as m
@@ -22,6 +24,8 @@ from aps.store.store import Store
 from aps.transport.stream import Opener, Stream
 
 log = logging.getLogger("aps")
+
+DISK_SECONDS = 0.5
 
 Reply = Callable[[m.Message], None]
 
@@ -49,6 +53,20 @@ class Switchboard:
         return bool(self._store.tables)
 
     @property
+    def saves(self) -> bool:
+        return bool(self._settings.folder)
+
+    async def behind_folder(self, began: float) -> bool:
+        """Has the run that `began` then saved a checkpoint since the last this server heard of?"""
+        begun = self.standby.standing.begun if self.standby else self.desk.saver.begun
+        if self.full and (folder := self._settings.folder):
+            with contextlib.suppress(TimeoutError, CheckpointError):  # no disk holds up a failover
+                async with asyncio.timeout(DISK_SECONDS):
+                    if (highest := await folder.run(folder.highest)) > begun:
+                        return (await folder.run(partial(folder.read, highest)))[1].time > began
+        return False
+
+    @property
     def replicated(self) -> bool:
         return self._settings.replicated
 
@@ -69,10 +87,11 @@ class Switchboard:
         self.feed.drop()
         self.serving, self.desk = False, self._new_desk(Standing(0))
 
-    def displace(self, reason: str) -> None:
+    def displace(self) -> None:
         """Go on serving whoever finds it, but leave the backup and the folder to another."""
         self.feed.drop()
-        self.desk.saver.forbid(reason)
+        if folder := self._settings.folder:
+            folder.step_aside(self.desk.job[0].instance)
 
     def close(self, *, for_good: bool) -> None:
         """Unless it is `for_good`, clients will find the backup."""
@@ -113,6 +132,7 @@ class Switchboard:
             desk.instance, self._store.backend.name, settings.evict_after, settings.address,
             desk.job, desk.founding.identity, settings.label, bool(settings.folder), desk.epoch,
             not self.serving, caller.proof, self.full, self.feed.node if self.feed.listed else 0,
+            hello.role == "replica" and desk.trained,
         )  # fmt: skip
         stream.write(frames.message(welcome))
         if len(self._callers) + len(self._peers) > limits.CONNECTIONS:

@@ -180,12 +180,10 @@ async def test_a_spare_that_catches_up_under_load_ends_bit_for_bit_the_same(etcd
     async def contents(server):
         found = []
         for table in server.store.tables.values():
-            for array in table.shard.arrays.values():
-                for start, end in table.shard.blocks:
+            for array in table.shard.arrays:
+                for number in range(len(table.shard.blocks)):
                     block = asyncio.get_running_loop().create_future()
-                    server.store.backend.fetch(
-                        array, start, end, lambda v, b=block: b.set_result(v.tobytes())
-                    )
+                    table.shard.read(number, lambda v, b=block: b.set_result(v.tobytes()), array)
                     found.append(await block)
             state = image_of(table)
             cursors = {

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 
 import pytest
 
@@ -132,6 +133,21 @@ async def test_a_backup_whose_primary_has_died_saves_before_it_exits(
     reconnect(backup)
     await leaving
     assert (await (await serve(checkpoint_dir=tmp_path / "saved")).read(zeros(SIZE)) == 1).all()
+
+
+async def test_a_backup_whose_primary_has_just_frozen_saves_before_it_exits(join, tmp_path):
+    primary, backup = [await join(1, 1, tmp_path / "saved") for _ in range(2)]
+    await (await trained(primary)).stop()
+    await backed_up(primary, backup)
+    frozen, thawed = threading.Event(), threading.Event()
+    primary._thread.loop.call_soon_threadsafe(lambda: (frozen.set(), thawed.wait()))
+    try:
+        await eventually(frozen.is_set)
+        await backup.on_servers(asyncio.sleep(0.01))  # for it to read what has been sent
+        await leave(backup)
+    finally:
+        thawed.set()
+    assert (tmp_path / "saved/checkpoint-000001/manifest.json").exists()
 
 
 async def test_a_finished_job_that_cant_be_saved_lives_on_in_its_backup(

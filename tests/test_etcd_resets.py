@@ -1,12 +1,14 @@
 """etcd loses a job's keys, or comes back with old ones. No server loses the model for that."""
 
-import asyncio
+import threading
 
 import pytest
 
 import aps
+from aps.access import Access
 from aps.address import parse
 from aps.discovery.registry import Registry
+from aps.errands import stop_job
 from tests.support.jobs import eventually, ones, zeros
 from tests.support.members import backed_up, crash, cut_from_etcd, leave, reconnect
 
@@ -185,7 +187,7 @@ async def test_a_worker_is_told_if_the_only_copy_left_lacks_its_writes(join, etc
     reconnect(backup)
     with pytest.raises(aps.UnavailableError, match="lacks writes that its shard had acknowledged"):
         await ps.step()
-    assert "any writes that the primary took alone are lost" in caplog.text
+    assert "any writes that the other took alone are lost" in caplog.text
     await goes_on_from(3, ps, backup)
 
 
@@ -208,7 +210,7 @@ async def test_a_struck_backup_doesnt_revive_a_shard_that_was_saved_since(join, 
 
 
 async def test_of_two_trained_servers_the_older_serves_and_the_other_keeps_its_values(
-    join, etcd, tmp_path, caplog
+    join, serve, etcd, tmp_path, caplog
 ):
     ps = await trained(older := await join(1, 0))
     cut_from_etcd(older)
@@ -218,5 +220,119 @@ async def test_of_two_trained_servers_the_older_serves_and_the_other_keeps_its_v
     await eventually(lambda: "keeps its own" in caplog.text)
     await goes_on_from(3, ps, older)
     assert (await newer.read(zeros(1000), address=newer.addresses) == 7).all()
-    with pytest.raises(aps.CheckpointError, match="has values of its own"):
-        await asyncio.wait_for(leave(newer), 60)
+    await leave(newer)
+    [aside] = (tmp_path / "saved").glob("displaced-*")
+    assert (await (await serve(checkpoint_dir=aside)).read(zeros(1000)) == 7).all()
+
+
+async def test_a_server_that_has_only_restored_gives_way_whatever_its_epoch(join, etcd, tmp_path):
+    earlier = await join(1, 0, folder := tmp_path / "saved")
+    await (await trained(earlier)).stop()
+    old = await etcd.keys()
+    await leave(earlier)
+    ps = await trained(primary := await join(1, 0, folder))
+    cut_from_etcd(primary)
+    await etcd.go_back_to(old, revision="higher")
+    spare = await join(1, 0, folder)
+    assert (await spare.read(zeros(1000)) == 3).all()
+    reconnect(primary)
+    await eventually(lambda: not spare.server.board.serving)
+    await goes_on_from(6, ps, primary)
+
+
+@pytest.mark.parametrize("spare", ["old", "new"])
+async def test_a_frozen_shard_is_not_replaced_just_because_etcd_forgot_it(
+    join, etcd, tmp_path, caplog, spare
+):
+    lead, other = [await join(2, 0, tmp_path / "saved") for _ in range(2)]
+    if spare == "old":
+        await join(2, 0, tmp_path / "saved")
+    ps, thawed = await trained(lead), threading.Event()
+    await ps.checkpoint()
+    await ps.step()
+    other._thread.loop.call_soon_threadsafe(thawed.wait)
+    try:
+        await etcd.go_back_to([], revision="higher")
+        await has_the_record(lead)
+        if spare == "old":
+            await eventually(lambda: "shard 1 stays with" in caplog.text)
+        else:
+            await join(2, 0, tmp_path / "saved")
+            with pytest.raises(aps.UnavailableError, match="silent but may be alive"):
+                await lead.read(zeros(1000))
+    finally:
+        thawed.set()
+    await has_the_record(other, shard=1)
+    await goes_on_from(4, ps, lead)
+
+
+async def test_a_backup_that_old_keys_list_doesnt_serve_over_a_later_checkpoint(
+    join, etcd, tmp_path
+):
+    primary, backup = [await join(1, 1, tmp_path / "saved") for _ in range(2)]
+    ps = await trained(primary)
+    await backed_up(primary, backup)
+    old = await etcd.keys()
+    await backup.on_servers(backup.server._election.resign())
+    await backup.on_servers(lose_primary(backup))
+    await ps.step()
+    await ps.stop()
+    cut_from_etcd(backup)
+    primary.server._departure.hurried = True
+    await leave(primary)
+    await etcd.go_back_to(old, revision="lower")
+    backup.server._election._registry.known.clear()  # as if it had been frozen throughout
+    reconnect(backup)
+    backup._thread.loop.call_soon_threadsafe(backup.server._election._start)
+    assert (await backup.read(zeros(1000)) == 4).all()
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+async def test_a_deposed_primary_takes_over_again_from_a_dead_successor(join, caplog, shards):
+    *_, first = jobs = [await join(shards, 1) for _ in range(shards)]
+    others, ps = [await join(shards, 1) for _ in range(shards)], await trained(jobs[0])
+    heir = await eventually(
+        lambda: first.server._election.tenure.backed_up and first.server._election.tenure.backup
+    )
+    [second] = [job for job in others if job.server._election._node == heir]
+
+    async def freeze():
+        await first.server._election.resign()
+        first.server.board.feed.stream.fail(TimeoutError())
+
+    await first.on_servers(freeze())
+    await has_the_record(second, shards - 1)
+    await crash(second)
+    first._thread.loop.call_soon_threadsafe(first.server._election._start)
+    await goes_on_from(3, ps, first)
+    assert "this one has the only copy and takes over" in caplog.text
+
+
+async def test_a_backup_that_caught_up_while_etcd_was_down_takes_over(join, monkeypatch):
+    ps = await trained(primary := await join(1, 1))
+    monkeypatch.setattr("aps.election.member.SETTLE_SECONDS", 0)
+    primary.server._election._registry.swap = down
+    backup = await join(1, 1)
+    await eventually(lambda: primary.server.board.feed.listed)
+    await crash(primary)
+    await goes_on_from(3, ps, backup)
+
+
+async def down(*arguments):
+    raise aps.UnavailableError("the test says that etcd is down")
+
+
+async def test_a_plain_stop_refuses_while_a_backup_has_an_unsaved_shard(join, etcd, tmp_path):
+    primary, backup = [await join(1, 1, tmp_path / "saved") for _ in range(2)]
+    await trained(primary)
+    await backed_up(primary, backup)
+    primary._thread.loop.call_soon_threadsafe((thawed := threading.Event()).wait)
+    try:
+        await etcd.go_back_to([], revision="higher")
+        await eventually(
+            lambda: backup.server._election._registry.nodes == [backup.server._election._node]
+        )
+        with pytest.raises(aps.UnavailableError, match="holds a shard that etcd has lost track of"):
+            await stop_job(parse(etcd.address), Access(), 5)
+    finally:
+        thawed.set()

@@ -1,7 +1,6 @@
 """Values that have overflowed, or are half of a send_param, are never passed off as sound."""
 
 import asyncio
-import json
 import shutil
 
 import numpy as np
@@ -73,20 +72,35 @@ async def test_the_last_sound_checkpoint_is_kept_restored_and_exported(serve, tm
 
 async def test_an_overflow_doesnt_cost_another_table_its_training(serve, tmp_path, caplog):
     await overflow(folder := tmp_path / "saved", beside_another=True)
-    assert (await (await serve(checkpoint_dir=folder)).read(zeros(4), table="b") == 6).all()
-    assert "restored from checkpoint 6: table 'params' had overflowed" in caplog.text
-    assert export(folder, tmp_path / "out", "b") == (6, 1)
-    with pytest.raises(aps.CheckpointError, match=r"had overflowed.*checkpoint-000006"):
-        export(folder, tmp_path / "out", "params")
+    job = await serve(3, checkpoint_dir=folder)
+    assert (await job.read(zeros(4), table="b") == 6).all()
+    assert (await job.read(zeros(1000)) == 1).all()
+    assert "infinity, so 'params' is from checkpoint 1" in caplog.text
+    assert [export(folder, tmp_path / "out", table)[0] for table in ("b", "params")] == [6, 1]
     export(folder / "checkpoint-000006", tmp_path / "out", "params")
     assert np.isinf(safetensors.numpy.load_file(tmp_path / "out")["params"][-1])
 
 
-async def tear(folder, proxy, *, saved_before, servers):
+async def test_an_overflow_in_a_rules_state_is_logged_and_keeps_a_checkpoint(
+    serve, tmp_path, caplog
+):
+    async with Job(1, checkpoint_dir=tmp_path) as job:
+        [ps] = await job.crew(1, 4, optimizer=aps.Adam(lr=0.1))
+        for _ in range(5):
+            await ps.step()
+            await ps.checkpoint()
+            ps.grad[0] = 1e30
+    assert "its rule's state holds NaN or infinity" in caplog.text
+    assert numbers(tmp_path) == [1, 3, 4, 5]
+    assert (await (await serve(checkpoint_dir=tmp_path)).read(zeros(4)) == ps.param).all()
+
+
+async def tear(folder, proxy, *, saved_before, servers, pushes=0):
     """A learner dies while it replaces zeros with ones, and then the job is saved."""
     async with Job(servers, checkpoint_dir=folder) as job:
         link = await proxy(job.addresses[-1])
-        ps = await job.join(param := zeros(8 * BLOCK), address=[*job.addresses[:-1], link.address])
+        address = [*job.addresses[:-1], link.address]
+        ps = await job.join(param := zeros(8 * BLOCK), address=address, optimizer=aps.Add())
         if saved_before:
             await ps.checkpoint()
         param[:] = 1
@@ -95,6 +109,9 @@ async def tear(folder, proxy, *, saved_before, servers):
         await link.stalled.wait()
         await eventually(lambda: job.servers[0].store.table(1).shard.values[0])
         await ps.__aexit__(None, asyncio.CancelledError(), None)
+        for _ in range(pushes):
+            await eventually(lambda: not job.servers[0].store.sessions)
+            await (await job.join(zeros(8 * BLOCK), ones(8 * BLOCK))).step()
         await save_job(parse(job.address), Access(), 10)
 
 
@@ -107,7 +124,7 @@ async def test_a_restart_goes_back_to_the_last_whole_send_param(serve, proxy, tm
 @pytest.mark.parametrize("servers", [1, 2])
 async def test_with_none_to_go_back_to_snapshots_wait_for_one(serve, proxy, tmp_path, servers):
     await tear(tmp_path, proxy, saved_before=False, servers=servers)
-    with pytest.raises(aps.CheckpointError, match="only part of a send_param"):
+    with pytest.raises(aps.CheckpointError, match=r"only part of a send_param.*no earlier one"):
         export(tmp_path, tmp_path / "out", None)
     job = await serve(3, checkpoint_dir=tmp_path)
     reader = await job.join(seen := zeros(8 * BLOCK), readonly=True, name="actor")
@@ -118,6 +135,12 @@ async def test_with_none_to_go_back_to_snapshots_wait_for_one(serve, proxy, tmp_
     await learner.send_param()
     await snapshot
     assert (seen == 2).all()
+
+
+async def test_a_torn_table_that_has_trained_on_is_not_set_back(serve, proxy, tmp_path):
+    await tear(tmp_path, proxy, saved_before=True, servers=1, pushes=1)
+    assert export(tmp_path, tmp_path / "out", None)[0] == 2
+    assert (await (await serve(checkpoint_dir=tmp_path)).read(zeros(8 * BLOCK))).min() == 1
 
 
 async def test_a_folder_that_is_deleted_is_made_again(serve, tmp_path, caplog):
@@ -148,10 +171,11 @@ async def test_a_save_whose_folder_is_deleted_under_it_fails(serve, tmp_path, mo
     assert (await ps.checkpoint(), numbers(tmp_path)) == (2, [2])
 
 
-async def test_a_server_saves_nothing_over_a_later_checkpoint(serve, tmp_path):
+async def test_a_server_saves_nothing_over_a_later_checkpoint(serve, tmp_path, caplog):
     [ps] = await (await serve(checkpoint_dir=tmp_path)).crew(1, 4)
     await ps.checkpoint()
     shutil.copytree(tmp_path / "checkpoint-000001", tmp_path / "checkpoint-000002")
-    with pytest.raises(aps.CheckpointError, match="already has checkpoint 2"):
-        await ps.checkpoint()
-    assert json.loads((tmp_path / "checkpoint-000002/manifest.json").read_text())["format"] == 2
+    assert [await ps.checkpoint() for _ in range(2)] == [2, 3]
+    [aside] = tmp_path.glob("displaced-*")
+    assert (numbers(tmp_path), numbers(aside)) == ([1, 2], [3])
+    assert f"checkpoints go to {aside}" in caplog.text

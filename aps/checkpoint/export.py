@@ -11,7 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from aps.checkpoint.folder import NAME, Folder
-from aps.checkpoint.manifest import Manifest, flaw_of
+from aps.checkpoint.manifest import Manifest
 from aps.checkpoint.shardfile import Reader
 from aps.errors import CheckpointError, UsageError
 from aps.layout import ANCHOR, HALVES, numpy_dtype
@@ -30,7 +30,9 @@ def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
         found = folder.newest(whole=True)
     if not found:
         raise CheckpointError(f"{source} has no checkpoint; name the servers' --checkpoint-dir")
-    _require_sound(folder, found, group, named=bool(match))
+    if flaw := _flaw(found, group):
+        log.warning("in checkpoint %d, %s", found.number, flaw)
+        found = found if match else _earlier_sound(folder, found, group)
     tensors = _gather(folder, found, group)
     partial = (target := target.expanduser()).parent / f".{secrets.token_hex(8)}.partial"
     try:
@@ -47,16 +49,20 @@ def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
     return found.number, len(tensors)
 
 
-def _require_sound(folder: Folder, found: Manifest, group: str | None, *, named: bool) -> None:
-    chosen = (table for table in found.tables if group in (None, table.table.group))
-    if flaw := next(filter(None, map(flaw_of, chosen)), None):
-        text = f"in checkpoint {found.number}, {flaw}"
-        if not named:
-            raise CheckpointError(
-                f"{text}; name an earlier checkpoint, or to export this one as it is, "
-                f"name {folder.file(found.number, 0, 1).parent}"
-            )
-        log.warning("%s", text)
+def _flaw(found: Manifest, group: str | None) -> str | None:
+    return next((flaw for g, flaw in found.groups.items() if flaw and group in (None, g)), None)
+
+
+def _earlier_sound(folder: Folder, newest: Manifest, group: str | None) -> Manifest:
+    found: Manifest | None = newest
+    while found and _flaw(found, group):
+        found = folder.newest(whole=True, before=found.number)
+    if not found:
+        raise CheckpointError(
+            f"in checkpoint {newest.number}, {_flaw(newest, group)}, and no earlier one is sound; "
+            f"to export it as it is, name {folder.file(newest.number, 0, 1).parent}"
+        )
+    return found
 
 
 def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDArray[Any]]:

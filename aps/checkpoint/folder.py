@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import re
 import shutil
@@ -69,10 +70,10 @@ class Folder:
             )
         return found
 
-    def newest(self, *, whole: bool) -> Manifest | None:
-        """With `whole`, it must have every shard's file, and no older one may be better."""
-        faults, shelf = [], self.shelf() if whole else m.Shelf()
-        for number in sorted(self._complete(), key=lambda number: number in shelf.passed_over):
+    def newest(self, *, whole: bool, before: float = math.inf) -> Manifest | None:
+        """With `whole`, it must have every shard's file."""
+        faults = []
+        for number in (number for number in self._complete() if number < before):
             try:
                 found = self.read(number)[1]
                 for file in found.files if whole else self.present(found) or found.files:
@@ -82,7 +83,6 @@ class Folder:
             except CheckpointError as error:
                 faults.append(str(error))
             else:
-                faults += [shelf.flaws[later] for later in shelf.passed_over if later > number]
                 for fault in faults:
                     log.warning("going back to checkpoint %d, since %s", number, fault)
                 return found
@@ -94,23 +94,15 @@ class Folder:
         return None
 
     def shelf(self) -> m.Shelf:
-        shelf = m.Shelf({}, max(self._numbers(), default=0), {}, {}, [])
-        sound: Manifest | None = None  # the latest so far
-        for number in reversed(self._complete()):
+        shelf = m.Shelf({}, max(self._numbers(), default=0), {}, {})
+        for number in self._complete():
             try:
                 found = self.read(number)[1]
+                shelf.checkpoints[number], shelf.groups[number] = found.job, found.groups
             except FormatError:
                 raise
             except CheckpointError as error:
                 shelf.damage[number] = str(error)
-                continue
-            shelf.checkpoints[number] = found.job
-            if not (flaw := found.flaw):
-                sound = found
-                continue
-            shelf.flaws[number] = flaw
-            if sound and found.gives_way_to(sound):
-                shelf.passed_over.append(number)
         return shelf
 
     def read(self, number: int) -> tuple[bytes, Manifest]:
@@ -164,13 +156,22 @@ class Folder:
                     "give each job a --checkpoint-dir of its own"
                 )
 
-    def require_newest(self, number: int) -> None:
-        """A server whose job has gone on without it must not save its old values over the new."""
-        if (newest := max(self._complete(), default=0)) >= number:
-            raise CheckpointError(
-                f"{self.path} already has checkpoint {newest}, which this server had no part in; "
-                "if it isn't this job's latest, move it out of the folder"
+    def highest(self) -> int:
+        """The number of the latest complete checkpoint, or 0."""
+        return max(self._complete(), default=0)
+
+    def step_aside(self, job: int) -> "asyncio.Future[None]":
+        """The job has gone on without this server, which must not save its values over that."""
+
+        def move() -> None:
+            self.path = self.path / f"displaced-{job:016x}"
+            log.warning(
+                "another server has this one's place, so its checkpoints go to %s", self.path
             )
+            with contextlib.suppress(OSError):  # the save will say why
+                self.path.mkdir(parents=True, exist_ok=True)
+
+        return self.run(move)
 
     def commit(self, complete: Manifest, index: int) -> None:
         self.file(complete.number, index, len(complete.files)).stat()  # raises if it was deleted
@@ -193,21 +194,24 @@ class Folder:
             file.parent.rmdir()
 
     def _worth_keeping(self) -> list[int]:
-        """The last few that differ, and the last sound one however old it is.
+        """The last few that differ, and the last sound one of each model, however old it is.
 
         So neither a run that trains nothing nor one that has overflowed pushes the good ones out.
         """
-        kept, contents = [], list[Manifest]()
+        kept, contents, merits = [], list[Manifest](), set[tuple[str, str]]()
         for number in self._complete():
             enough = len(contents) >= KEPT
-            if enough and not all(found.flaw for found in contents):
-                break
-            with contextlib.suppress(CheckpointError):
+            try:
                 found = replace(self.read(number)[1], number=0, time=0.0)
-                if found in contents or (enough and found.flaw):
-                    continue
+            except CheckpointError:
+                kept += [] if enough else [number]
+                continue
+            current = (contents or [found])[0].groups
+            new = {merit for merit in found.merits - merits if merit[0] in current}
+            if new or not (enough or found in contents):
+                kept.append(number)
                 contents.append(found)
-            kept.append(number)
+                merits |= new
         return kept
 
     def _manifest(self, number: int) -> Path:

@@ -12,6 +12,10 @@ from aps.shards import Shard
 from aps.store.image import Description
 
 FORMAT = 2  # 1 had no tables of rows, and is otherwise the same
+UNFIT = {
+    "overflowed": "had overflowed, and holds NaN or infinity",
+    "torn": "has only part of a send_param, which was cut short",
+}
 
 
 class FormatError(CheckpointError):
@@ -36,30 +40,24 @@ class Manifest(Struct, frozen=True):
             raise ValueError("its tables don't fit together")
 
     @property
-    def flaw(self) -> str | None:
-        """What is wrong with its values, though its files are intact."""
-        return next(filter(None, map(flaw_of, self.tables)), None)
+    def groups(self) -> dict[str, str]:
+        """Each model or store, with what makes its values unfit to use, or else ""."""
+        groups = {table.table.group: "" for table in self.tables}
+        for table in self.tables:
+            for flaw in filter(UNFIT.__contains__, table.flaws):
+                groups[table.table.group] = f"table {table.table.name!r} {UNFIT[flaw]}"
+        return groups
 
-    def gives_way_to(self, sound: "Manifest") -> bool:
-        """Is an earlier, sound checkpoint better? Not if going back would lose sound training."""
-        spoilt = {t.table.group for t in self.tables if t.overflowed or (t.torn and not t.rules)}
-        earlier = {table.table.name: table for table in sound.tables}
-        return bool(spoilt) and all(
-            table.table.group in spoilt or table == earlier.get(table.table.name)
-            for table in self.tables
-        )
+    @property
+    def merits(self) -> set[tuple[str, str]]:
+        """What makes it worth keeping, however old: the groups that are fit, or even flawless."""
+        marred = {table.table.group for table in self.tables if table.flaws}
+        fit = [group for group, flaw in self.groups.items() if not flaw]
+        return {(g, "fit") for g in fit} | {(g, "flawless") for g in fit if g not in marred}
 
     def parts(self, table: Description) -> list[Shard]:
         """What each file has of it."""
         return table.table.layout.shards(len(self.files), table.home)
-
-
-def flaw_of(table: Description) -> str | None:
-    if table.overflowed:
-        return f"table {table.table.name!r} had overflowed, and holds NaN or infinity"
-    if table.torn:
-        return f"table {table.table.name!r} has only part of a send_param, which was cut short"
-    return None
 
 
 class _Version(Struct):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -47,9 +47,17 @@ async def begin(store: Store, folder: Folder | None, bind: m.Bind, index: int) -
     store.index, store.servers = index, len(bind.job)
     if not bind.founding.restored:
         return None
-    restorer = Restorer(store, folder, bind.manifest, index, len(bind.job))
-    await restorer.restore()
-    return restorer.manifest
+    newest, mended = (
+        Restorer(store, folder, bind.manifest, index, len(bind.job)),
+        bind.founding.mended,
+    )
+    await newest.restore(lambda group: group not in mended)
+    plans = [plan for plan in newest.manifest.plans if plan.group not in mended]
+    if mended:
+        earlier = Restorer(store, folder, bind.earlier_manifest, index, len(bind.job))
+        await earlier.restore(lambda group: group in mended)
+        plans += [plan for plan in earlier.manifest.plans if plan.group in mended]
+    return replace(newest.manifest, plans=tuple(plans))
 
 
 async def caught_up(backend: Backend) -> None:
@@ -97,12 +105,15 @@ class Restorer:
                 await folder.run(partial(each.compile, store.backend))
         return m.Done()
 
-    async def restore(self) -> None:
+    async def restore(self, wanted: Callable[[str], bool]) -> None:
+        """Add the tables of the `wanted` groups to the store."""
         await self.vouch()
         store = self._store
-        store.defaults = self.manifest.defaults
+        store.defaults |= {g: rules for g, rules in self.manifest.defaults.items() if wanted(g)}
         for number, description in enumerate(self._tables):
-            table = image.revive(store, number + 1, description)
+            if not wanted(description.table.group):
+                continue
+            table = image.revive(store, len(store.tables) + 1, description)
             if isinstance(table.shard, RowShard):
                 await self._fill_rows(number, table.shard)
             else:

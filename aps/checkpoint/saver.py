@@ -44,11 +44,11 @@ class Saver:
         self.status = Saving()
         self.report: m.SaveReport | None = None
         self.wish: m.Wish | None = None  # for a final checkpoint
-        self._sealed = self._closed = False
+        self.sealed = self._closed = False
         self._failure: str | None = None  # of the last wish
         self._store, self._folder, self._gate, self._on_news = store, folder, gate, on_news
         self._overflows, self._tasks = overflows, tasks
-        self._forbidden: str | None = None  # why
+        self.begun = 0  # the latest checkpoint, whether or not it was saved
         self._task: asyncio.Task[None] | None = None
         self._uncommitted: Path | None = None
 
@@ -57,7 +57,7 @@ class Saver:
         self.wish = self.wish or m.Wish(secrets.randbits(63))
         self._failure = None
         self._on_news()
-        while self.wish and not self._sealed:
+        while self.wish and not self.sealed:
             if self._closed or lead_silence() > ABSENT_SECONDS:
                 cause = "this server has lost its shard" if self._closed else "the lead is silent"
                 self.wish, self._failure = None, f"no checkpoint was saved, since {cause}"
@@ -66,14 +66,12 @@ class Saver:
         if self._failure:
             raise CheckpointError(self._failure)
 
-    def forbid(self, reason: str) -> None:
-        self._forbidden = reason
-
-    def apply(self, event: m.Event, founding: m.Founding) -> None:
+    def apply(self, event: m.Event, founding: m.Founding, lead: int) -> None:
         store = self._store
         match event:
             case m.Hold() if event.checkpoint:
                 self.report, self._hold = m.SaveReport(event.checkpoint), event
+                self.begun, self._lead = event.checkpoint, lead
                 # Every shard has applied the same events, so these are the same on all.
                 self._tables = list(map(describe, store.checkpoint_cut.marks))
                 self._defaults = dict(store.defaults)
@@ -83,7 +81,7 @@ class Saver:
                 self._uncommitted = None  # another server's manifest may name it from now on
                 self._start(partial(self._commit, founding.identity, event), self.report)
             case m.Uncut() if event.checkpoint:
-                self._sealed = False
+                self.sealed = False
                 self._abandon()
             case m.Saved():
                 self._note(event)
@@ -100,7 +98,7 @@ class Saver:
         self.report = self._task = self._uncommitted = None
 
     def _note(self, saved: m.Saved) -> None:
-        self._sealed |= saved.final
+        self.sealed |= saved.final
         if self.wish and self.wish.id in saved.wishes:
             self.wish, self._failure = None, saved.error
         if saved.error:
@@ -135,8 +133,6 @@ class Saver:
 
     async def _confirm(self) -> None:
         """A primary that has been deposed must not write over its successor's checkpoints."""
-        if self._forbidden:
-            raise CheckpointError(self._forbidden)
         try:
             async with patience(ABSENT_SECONDS):
                 await self._gate.passed()
@@ -145,7 +141,8 @@ class Saver:
 
     async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
         await folder.run(partial(folder.claim, label))
-        await folder.run(partial(folder.require_newest, report.number))
+        if await folder.run(folder.highest) >= report.number:  # another has saved here since
+            await folder.step_aside(self._lead)
         self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
         writer, batch, size = shardfile.Writer(self._uncommitted), list[bytes](), 0
         try:
@@ -171,28 +168,23 @@ class Saver:
         yield shardfile.header(contents)
         for _, table, mark in marked:
             yield _steps(mark)[1].tobytes()
-            sound = True
             for number in mark.arrays:
                 for block in range(len(table.shard.blocks)):
                     chunk = await _take(mark, number, block)
-                    if sound and not number:
-                        values = np.frombuffer(chunk, table.shard.layout.master)
-                        sound = self._overflows.check(table, block, values)
+                    values = np.frombuffer(chunk, table.shard.layout.master)
+                    if table.id not in report.flaws and not self._overflows.check(
+                        table, number, block, values
+                    ):
+                        flaw: m.Flaw = "state overflowed" if number else "overflowed"
+                        report.flaws = report.flaws | {table.id: flaw}
                     yield chunk
-            if not sound:
-                report.overflowed += (table.id,)
 
     async def _commit(
         self, job: int, commit: m.Commit, folder: Folder, report: m.SaveReport
     ) -> None:
         numbered = zip(self._hold.tables, self._tables, strict=True)
         tables = [
-            replace(
-                table,
-                version=commit.versions[number],
-                torn=number in commit.torn,
-                overflowed=number in commit.overflowed,
-            )
+            replace(table, version=commit.versions[number], flaws=commit.flaws.get(number, ()))
             for number, table in numbered
         ]
         contents = tables, self._defaults, self._hold.plans, commit.files

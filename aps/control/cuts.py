@@ -26,7 +26,7 @@ class Cut:
     reports: dict[int, m.CutReport] = field(default_factory=dict)  # by server
     marking: bool = False
     versions: dict[int, int] = field(default_factory=dict)  # by table, once it is taken
-    torn: frozenset[int] = frozenset()  # tables
+    torn: dict[int, m.Flaw] = field(default_factory=dict)  # by table
     taken: m.Taken | None = None
     idle: float = 0.0
 
@@ -145,7 +145,11 @@ class Cuts:
 
     def _take(self, cut: Cut, states: dict[int, list[m.ShardState]]) -> None:
         uneven = [t for t, parts in states.items() if len({part.rounds for part in parts}) > 1]
-        cut.torn = frozenset(table for table, parts in states.items() if _broken(parts))
+        cut.torn = {
+            table: "torn, and trained since" if all(part.pushed for part in parts) else "torn"
+            for table, parts in states.items()
+            if _broken(parts)
+        }
         # No whole send_param may ever come, so a checkpoint takes a torn table, and says so.
         if cut.torn and not self._checkpoints:
             self._retry(cut, "a whole send_param, since the last was cut short")

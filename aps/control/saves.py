@@ -129,8 +129,11 @@ class Saves:
     def _commit(self, attempt: Attempt, files: Sequence[m.ShardFile]) -> None:
         cut = self._cuts.current
         assert cut
-        overflowed = frozenset(t for report in attempt.reports.values() for t in report.overflowed)
-        self._decide(m.Commit(attempt.number, cut.versions, tuple(files), cut.torn, overflowed))
+        flaws: dict[int, tuple[m.Flaw, ...]] = {}
+        for found in cut.torn, *(report.flaws for report in attempt.reports.values()):
+            for table, flaw in found.items():
+                flaws[table] = tuple(sorted({*flaws.get(table, ()), flaw}))
+        self._decide(m.Commit(attempt.number, cut.versions, tuple(files), flaws))
 
     def _finish(self, attempt: Attempt, error: str | None) -> None:
         self.attempt, self._waited = None, 0.0

@@ -50,11 +50,6 @@ class Record(Struct, frozen=True):
     def holders(self) -> tuple[Node, ...]:
         return (self.primary, self.backup) if self.backup else (self.primary,)
 
-    @property
-    def seniority(self) -> tuple[int, float, int]:
-        """Of two servers that both hold values for a shard, the greater keeps the record."""
-        return self.epoch, -self.began, self.serial
-
     def succeeded_by(self, node: Node) -> "Record":
         return Record(self.epoch + 1, node, None, self.instance, self.serial + 1, self.began)
 

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -44,6 +44,7 @@ class Registry:
         self._range = {"key": self._key(""), "range_end": _text(f"/aps/{where.job}0".encode())}
         self._entries: dict[str, Entry] = {}
         self._places: dict[int, Place] = {}
+        self.known: dict[int, tuple[int, Record]] = {}  # by instance: its shard, and latest record
         self._seen: dict[str, None] = {}  # the ids of servers, whether or not their leases last
         self._listing = asyncio.Lock()
 
@@ -66,10 +67,11 @@ class Registry:
     def has(self, node: Node) -> bool:
         return self._entry(f"servers/{node.id}").value is not None
 
-    def latest(self, shard: int, instance: int) -> Record | None:
-        """The last record of that instance of the shard, even if it has since been replaced."""
-        known = (self.records.get(shard), *self._history(shard))
-        return next((record for record in known if record and record.instance == instance), None)
+    def has_forgotten(self, instance: int) -> bool:
+        """Does etcd now know less of that instance of a shard than this registry has seen?"""
+        shard, known = self.known[instance]
+        kept = (record for record in self._history(shard) if record.instance == instance)
+        return next((record.serial for record in kept), -1) < known.serial
 
     def ending(self, node: Node) -> Ended | None:
         """Has the run that this server is part of been stopped?"""
@@ -106,8 +108,9 @@ class Registry:
         if not answer.get("succeeded"):
             await self.refresh()
             return False
-        for each, value in changes.items():
-            self._note(each, Entry(int(answer["header"]["revision"]), _encode(value), value))
+        revision = int(answer["header"]["revision"])
+        for each, value in reversed(changes.items()):
+            self._note(each, Entry(revision, _encode(value), value))
         return True
 
     async def end(self, *, force: bool) -> None:
@@ -155,7 +158,7 @@ class Registry:
         name = base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._prefix)
         folder, _, leaf = name.partition("/")
         text, value = kv.get("value", ""), None
-        if folder in KINDS and (folder != "shards" or leaf.isdecimal()):
+        if folder in KINDS and (folder in ("servers", ENDED) or leaf.isdecimal()):
             with contextlib.suppress(ValueError, RecursionError):  # deleted, or not ours
                 value = msgspec.json.decode(base64.b64decode(text), type=KINDS[folder])
         return name, Entry(int(kv["mod_revision"]), text if "version" in kv else None, value)
@@ -176,12 +179,21 @@ class Registry:
             for name, entry in entries
             if isinstance(entry.value, Record)
         }
+        for shard, record in self._every_record():
+            _, known = self.known.get(record.instance, (shard, record))
+            self.known[record.instance] = shard, max(record, known, key=lambda each: each.serial)
         holders = (node for record in self.records.values() for node in record.holders)
         self._seen |= dict.fromkeys(node.id for node in (*holders, *nodes))
         for shard, place in self._places.items():
-            if record := self.records.get(shard):
-                place.move(parse_one(record.primary.address), record.epoch, record.instance)
+            if now := self.records.get(shard):
+                place.move(parse_one(now.primary.address), now.epoch, now.instance)
         self._on_change()
+
+    def _every_record(self) -> Iterator[tuple[int, Record]]:
+        for name, entry in self._entries.items():
+            if name.startswith("history/") and entry.value:
+                yield from ((int(name.partition("/")[2]), old) for old in reversed(entry.value))
+        yield from self.records.items()
 
     def _entry(self, name: str) -> Entry:
         return self._entries.get(name, Entry(0))

@@ -2,7 +2,7 @@
 
 Three rules make a failover safe, and each change of a record is a compare-and-swap:
 
-- Only the listed backup may promote itself.
+- While the primary may be alive, only the listed backup may promote itself.
 - A primary answers alone only once it has had its backup struck from the record.
 - A primary with no backup is replaced only when it is known to be dead.
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from aps.address import parse_one
 from aps.discovery.records import Node, Record
-from aps.election.seat import ASK_SECONDS, GLANCE_SECONDS, Absence, Seat
+from aps.election.seat import ASK_SECONDS, GLANCE_SECONDS, REVIVED, Absence, Seat
 from aps.protocol.messages import Welcome
 from aps.replication.standby import Standby
 from aps.transport.tcp import connect
@@ -30,11 +30,9 @@ class Candidacy:
     def __init__(self, seat: Seat) -> None:
         self._seat, self._registry, self._board = seat, seat.registry, seat.board
         self._sought: Win | None = None  # by a swap, whose answer may not have come
-        self._known: dict[int, tuple[int, Record]] = {}  # by instance: the shard, its latest record
         self._vacant: dict[int, float] = {}  # since when
 
     async def decide(self, *, may_claim: bool) -> Win | None:
-        self._learn()
         standby = self._board.standby
         if won := self._won():
             return won
@@ -51,11 +49,6 @@ class Candidacy:
         landed = sought and self._registry.records.get(sought.shard) == sought.record
         return sought if landed else None
 
-    def _learn(self) -> None:
-        for shard, record in self._registry.records.items():
-            _, known = self._known.get(record.instance, (shard, record))
-            self._known[record.instance] = shard, max(record, known, key=lambda each: each.serial)
-
     async def _unlist(self) -> None:
         """It has no values, so no record may say that it can take over."""
         for shard, record in self._registry.records.items():
@@ -63,53 +56,37 @@ class Candidacy:
                 await self._registry.swap(shard, record, replace(record, backup=None))
 
     async def _succeed(self, standby: Standby) -> Win | None:
-        """Its primary's feed has ended. Take over, unless these values are out of date."""
-        registry, me = self._registry, self._seat.node
-        if standby.whole and not any(record.backup == me for record in registry.records.values()):
+        """Its primary's feed has ended. It keeps its values until another is seen to have them."""
+        registry, seat, instance = self._registry, self._seat, standby.standing.instance
+        if standby.whole and not any(r.backup == seat.node for r in registry.records.values()):
             await registry.refresh()  # its listing may be newer than what the watch has brought
-            self._learn()
-        if found := self._inheritance(standby):
-            shard, latest = found
-            listed = registry.records.get(shard) == latest and latest.backup == me
-            patience = GLANCE_SECONDS if listed else ASK_SECONDS
-            primary = await self._seat.ask(latest.primary, latest.instance, patience)
-            struck = isinstance(primary, Welcome) and primary.backup != me.number
-            if standby.whole and not struck:
-                win = Win(shard, latest.succeeded_by(me), latest.primary)
-                if not listed:
-                    return self._succeed_unlisted(win, primary)
+        if standby.whole and instance in registry.known:
+            shard, latest = registry.known[instance]
+            named = (latest.epoch, latest.backup) == (standby.standing.epoch, seat.node)
+            listed = named and registry.records.get(shard) == latest
+            holder = await seat.find_holder(latest, GLANCE_SECONDS if listed else ASK_SECONDS)
+            struck = isinstance(holder, Welcome) and holder.backup != seat.node.number
+            win = Win(shard, latest.succeeded_by(seat.node), latest.primary)
+            struck = struck or await self._board.behind_folder(latest.began)
+            if listed and not struck and standby.whole:
                 self._sought = win
                 await registry.swap(shard, latest, win.record, unless_ended=True)
                 return self._won()
+            if not listed and not struck and self._board.full:
+                if holder is not Absence.GONE:
+                    return self._wait_for(latest.primary, shard, holder)
+                if await seat.may_revive(instance) and standby.whole:
+                    seat.say(REVIVED.format(shard=shard))
+                    return win  # and its tenure writes the record
         self._sought = None
         self._board.stand_down()
         return None
 
-    def _inheritance(self, standby: Standby) -> tuple[int, Record] | None:
-        """The shard and its last record, unless etcd shows that it has gone on without us."""
-        standing = standby.standing
-        if not standby.whole or standing.instance not in self._known:
-            return None
-        shard, known = self._known[standing.instance]
-        latest = self._registry.latest(shard, standing.instance)
-        if not latest or latest.serial < known.serial:  # etcd has forgotten
-            return (shard, known) if known.epoch == standing.epoch else None
-        listed = (latest.epoch, latest.backup) == (standing.epoch, self._seat.node)
-        return (shard, latest) if listed else None
-
-    def _succeed_unlisted(self, win: Win, primary: Welcome | Absence) -> Win | None:
-        """With no record to swap, only a dead primary may be succeeded. The tenure writes one."""
-        assert win.predecessor
-        if primary is Absence.GONE:
+    def _wait_for(self, primary: Node, shard: int, answer: Welcome | Absence) -> Win | None:
+        if answer is Absence.SILENT:
             self._seat.say(
-                f"etcd has lost track of shard {win.shard}, and its primary is dead, so this "
-                "backup has the only copy; any writes that the primary took alone are lost"
-            )
-            return win
-        if primary is Absence.SILENT:
-            self._seat.say(
-                f"etcd has lost track of shard {win.shard}, and {win.predecessor.address} is "
-                "silent but may be alive; this backup keeps its copy until that address answers"
+                f"etcd doesn't list this server as the backup of shard {shard}, and "
+                f"{primary.address} is silent but may be alive; it keeps its copy meanwhile"
             )
         return None
 
@@ -118,7 +95,7 @@ class Candidacy:
         me, now = self._seat.node, time.monotonic()
         for shard in sorted(range(me.shards), key=me.checkpoint_of, reverse=True):
             record = self._registry.records.get(shard)
-            if record and not await self._abandoned(shard, record):
+            if not await self._is_free(shard, record):
                 self._vacant.pop(shard, None)
                 continue
             unsuited = self._seat.betters(shard) or (me.holds and shard not in me.holds)
@@ -130,9 +107,17 @@ class Candidacy:
             await self._registry.swap(shard, record, new, unless_ended=True)
             return
 
-    async def _abandoned(self, shard: int, record: Record) -> bool:
-        """An old record may name this very server, which has nothing of that shard now."""
-        holders = [node for node in record.holders if node != self._seat.node]
+    async def _is_free(self, shard: int, record: Record | None) -> bool:
+        """Those that it has seen holding the shard count too, if etcd has forgotten them."""
+        registry = self._registry
+        seen = [last for its, last in registry.known.values() if its == shard]
+        newest = max(seen, key=lambda each: each.began, default=None)
+        holders = list(record.holders if record else ())
+        if newest and registry.has_forgotten(newest.instance):
+            holders += [node for node in newest.holders if not await self._seat.is_empty(node)]
+        return await self._abandoned(shard, [node for node in holders if node != self._seat.node])
+
+    async def _abandoned(self, shard: int, holders: list[Node]) -> bool:
         nodes = self._registry.nodes
         if any(holder in nodes for holder in holders):
             return False

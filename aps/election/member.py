@@ -12,7 +12,7 @@ from aps.discovery.gateway import SetupError
 from aps.discovery.records import Ended, Node
 from aps.discovery.registry import LEASE_SECONDS, Registry
 from aps.election.candidacy import Candidacy, Win
-from aps.election.seat import PERIOD, Seat
+from aps.election.seat import ASK_SECONDS, PERIOD, Absence, Seat
 from aps.election.tenure import Tenure
 from aps.errors import ApsError, MismatchError, UnavailableError
 from aps.loops import ticks
@@ -63,6 +63,13 @@ class Election:
 
     def lead(self) -> Place | None:
         return self._registry.place(0) if 0 in self._registry.records else None
+
+    async def may_be_alive(self, instance: int) -> bool:
+        """Has etcd forgotten that instance of a shard, whose server isn't known to be dead?"""
+        if instance not in self._registry.known or not self._registry.has_forgotten(instance):
+            return False
+        _, record = self._registry.known[instance]
+        return await self._seat.find_holder(record, ASK_SECONDS) is not Absence.GONE
 
     @property
     def tenure(self) -> Tenure | None:
@@ -159,7 +166,9 @@ class Election:
         recorded = any(record.primary == self._node for record in registry.records.values())
         if (ended := registry.ending(self._node)) and not (recorded and self._board.serving):
             self._on_ended(ended)
-        elif isinstance(role, Tenure):
+            if ended.force or not self._board.full:
+                return
+        if isinstance(role, Tenure):
             try:
                 await role.decide()
             finally:
@@ -168,7 +177,7 @@ class Election:
                     self._changed.set()
         else:
             sure = registry.has(self._node) and time.monotonic() > self._claims_from
-            if win := await role.decide(may_claim=sure):
+            if win := await role.decide(may_claim=sure and not ended):
                 self._take(win)
 
     def _take(self, win: Win) -> None:

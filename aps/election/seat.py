@@ -1,6 +1,7 @@
 """What a server's decisions go by, in either role: the records, and what other servers say."""
 
 import asyncio
+import contextlib
 import enum
 import logging
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from aps.access import Access
 from aps.address import parse_one
 from aps.discovery.placement import placement
-from aps.discovery.records import Node
+from aps.discovery.records import Node, Record
 from aps.discovery.registry import Registry
 from aps.errors import ApsError
 from aps.protocol.messages import Welcome
@@ -20,6 +21,10 @@ log = logging.getLogger("aps")
 PERIOD = 0.5
 ASK_SECONDS = 1.0
 GLANCE_SECONDS = 0.25  # where workers are waiting, and silence changes nothing
+REVIVED = (
+    "the server of shard {shard} is dead, so this one has the only copy and takes over; "
+    "any writes that the other took alone are lost"
+)
 
 
 class Absence(enum.Enum):
@@ -53,6 +58,28 @@ class Seat:
         ours = self.node.checkpoint_of(shard)
         later = {node for node in self.registry.nodes if node.checkpoint_of(shard) > ours}
         return later - primaries
+
+    async def find_holder(self, record: Record, seconds: float) -> Welcome | Absence:
+        """The record's primary, if it is another server. It is GONE only if its backup is too."""
+        answer: Welcome | Absence = Absence.GONE
+        if record.primary != self.node:
+            answer = await self.ask(record.primary, record.instance, seconds)
+        heir = record.backup != self.node and record.backup in self.registry.nodes
+        return Absence.SILENT if answer is Absence.GONE and heir else answer
+
+    async def may_revive(self, instance: int) -> bool:
+        """Its later holders are dead. Are this server's values now the best that there are?"""
+        shard, latest = self.registry.known[instance]
+        current = getattr(self.registry.records.get(shard), "instance", None) == instance
+        left_in_order = not (current or self.registry.has_forgotten(instance))
+        saved_since = left_in_order and self.board.saves
+        return not (saved_since or await self.board.behind_folder(latest.began))
+
+    async def is_empty(self, node: Node) -> bool:
+        with contextlib.suppress(OSError, ApsError):
+            async with asyncio.timeout(ASK_SECONDS):
+                return not (await greet(parse_one(node.address), self.access)).full
+        return False
 
     async def ask(self, node: Node, instance: int, seconds: float) -> Welcome | Absence:
         """What the server itself says, if it is the primary of that instance of a shard."""

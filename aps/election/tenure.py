@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aps.address import Place, parse_one
 from aps.discovery.records import Node, Record
 from aps.discovery.registry import LEASE_SECONDS
-from aps.election.seat import ASK_SECONDS, GLANCE_SECONDS, PERIOD, Absence, Seat
+from aps.election.seat import ASK_SECONDS, GLANCE_SECONDS, PERIOD, REVIVED, Absence, Seat
 from aps.errors import LimitError, UnavailableError
 from aps.protocol.messages import Hello, Welcome
 from aps.transport.dial import dial
@@ -43,7 +43,8 @@ class Tenure:
         record, feed, own = self._registry.records.get(self.shard), self._feed, self._own
         if self._displaced:
             return None
-        if not record or (record.primary, record.epoch) != (own.primary, own.epoch):
+        succeeded = feed.lost and self._latest.epoch > own.epoch
+        if succeeded or not record or (record.primary, record.epoch) != (own.primary, own.epoch):
             return await self._contest(record)
         self._unlisted_since = None
         if not self._seat.board.desk.job and (betters := self._undeferred_betters()):
@@ -58,6 +59,11 @@ class Tenure:
         elif (wanted := self.wanted) and not feed.stream:
             await self._start_feed(wanted)
         return None
+
+    @property
+    def _latest(self) -> Record:
+        """Of its instance of the shard, whatever etcd says now."""
+        return self._registry.known.get(self._own.instance, (0, self._own))[1]
 
     @property
     def _listed(self) -> Node | None:
@@ -103,38 +109,56 @@ class Tenure:
         """The record is missing, or another's. Either this server is deposed, or etcd is wrong."""
         self._unlisted_since = self._unlisted_since or time.monotonic()
         if not await self._feed.confirmed():  # so its listed backup may have taken over
-            latest = self._registry.latest(self.shard, self._own.instance)
-            if latest and latest.epoch > self._own.epoch:
-                return self._stand_down()
+            if self._latest.epoch > self._own.epoch:
+                return await self._follow_successor(self._latest)
             if isinstance(answer := await self._ask_backup(ASK_SECONDS), Welcome):
                 return self._stand_down()
             if answer is Absence.SILENT and time.monotonic() < self._unlisted_since + LEASE_SECONDS:
                 return None  # if it has, it is about to write its own record again
         if record and record.primary != self._own.primary and not await self._outranks(record):
             return None
+        if await self._seat.board.behind_folder(self._own.began):
+            return self._give_way("the folder has a later checkpoint than this server's values")
         if await self._write(record, self._listed) and self._seat.board.full:
             self._seat.say(f"etcd had lost track of shard {self.shard}; this server still has it")
         return None
 
+    async def _follow_successor(self, latest: Record) -> None:
+        """It is deposed. Its values are out of date, but are kept until a successor answers."""
+        seat = self._seat
+        holder = await seat.find_holder(latest, ASK_SECONDS) if seat.board.full else None
+        if holder is Absence.GONE and await seat.may_revive(latest.instance):
+            seat.say(REVIVED.format(shard=self.shard))
+            self._own, self.backup = latest.succeeded_by(seat.node), None
+            seat.board.serve(self._own.epoch, seat.board.desk.standing())
+            self._feed.drop()
+        elif holder is not Absence.SILENT:
+            self._stand_down()
+
     async def _outranks(self, record: Record) -> bool:
         """Should the record be this server's? If it surely shouldn't, the server gives way."""
-        board = self._seat.board
-        if not board.desk.job:
+        registry, desk, own = self._registry, self._seat.board.desk, self._own
+        if not desk.job:
             self._stand_down()
             return False
         rival = await self._seat.ask(record.primary, record.instance, ASK_SECONDS)
-        if rival is Absence.GONE:
+        if rival is Absence.SILENT and record.primary in registry.nodes:
+            self._seat.say(
+                f"etcd gives shard {self.shard} to {record.primary.address}, which this server "
+                "can't reach; it goes on serving its own workers"
+            )
+            return False
+        if not isinstance(rival, Welcome) or not rival.job:
             return True
-        ours = board.full, *self._own.seniority
-        if rival is Absence.SILENT:
-            return record.primary not in self._registry.nodes or ours > (True, *record.seniority)
-        if ours > (rival.full, *record.seniority):
-            return True
-        if board.full:
-            self._give_way_to(record.primary)
+        if record.instance == own.instance:
+            wins = (own.epoch, own.serial) > (record.epoch, record.serial)
+        elif own.instance in registry.known and not registry.has_forgotten(own.instance):
+            wins = False  # it was replaced knowingly, having seemed dead or the lesser
         else:
-            self._stand_down()
-        return False
+            wins = (desk.trained, -own.began) > (rival.trained, -record.began)
+        if not wins:
+            self._give_way(f"etcd gives shard {self.shard} to {record.primary.address}")
+        return wins
 
     async def _ask_backup(self, seconds: float) -> Welcome | Absence:
         """It answers only if it has taken over."""
@@ -145,13 +169,14 @@ class Tenure:
         self._seat.say(f"another server has taken over shard {self.shard}; this is now a spare")
         self._seat.board.stand_down()
 
-    def _give_way_to(self, rival: Node) -> None:
-        """Two servers have each been trained as this shard, so neither may forget its values."""
+    def _give_way(self, reason: str) -> None:
+        """Another has gone on as this shard. Values that no checkpoint has are still kept."""
+        board = self._seat.board
+        if not board.desk.trained:
+            return self._stand_down()
         self._displaced, self.backup = True, None
-        reason = f"etcd gives shard {self.shard} to {rival.address}, which has values of its own"
-        self._seat.board.displace(reason)
         self._seat.say(
-            f"{reason}. This server keeps its own, but saves no more checkpoints, and new clients "
-            f"won't find it in etcd; read what you need from {self._own.primary.address}, "
-            "and then stop it"
+            f"{reason}. This server keeps its own values, but new clients won't find it in etcd; "
+            f"read what you need from {self._own.primary.address}, and then stop it"
         )
+        return board.displace()

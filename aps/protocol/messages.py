@@ -20,6 +20,8 @@ from aps.stats import Effort
 Name = Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+# Of a table in a checkpoint. "torn" is by a send_param that was cut short.
+Flaw = Literal["overflowed", "state overflowed", "torn", "torn, and trained since"]
 Patterns = dict[Name, RuleSpec]
 
 
@@ -93,6 +95,7 @@ class Welcome(Message, frozen=True):
     proof: bytes = b""
     full: bool = False  # it holds tables
     backup: int = 0  # the id in etcd of the server that may take over from it
+    trained: bool = False  # it holds more than it restored. Only other servers are told.
 
 
 # Answers to any request
@@ -132,8 +135,7 @@ class Shelf(Message, frozen=True):
     checkpoints: dict[int, int] = {}  # the job's identity, by number
     highest: int = 0  # number, complete or not
     damage: dict[int, str] = {}
-    flaws: dict[int, str] = {}  # of intact checkpoints that hold unsound values
-    passed_over: list[int] = []  # those among them that an older one is better than
+    groups: dict[int, dict[str, str]] = {}  # by checkpoint: each group, and any flaw in its values
 
 
 class Manifest(Message, frozen=True):
@@ -171,6 +173,8 @@ class Founding(Message, frozen=True):
     restored: int = 0  # the checkpoint
     highest: int = 0  # that any folder has begun
     loss: str = ""  # if more was lost than an orderly exit would explain
+    mended: tuple[str, ...] = ()  # groups that are unsound in that checkpoint
+    mended_from: int = 0  # the earlier one that they are restored from
 
 
 class Bind(Message, frozen=True):
@@ -180,6 +184,7 @@ class Bind(Message, frozen=True):
     lead: Name | None  # the lead's own idea of its address
     founding: Founding = Founding()
     manifest: bytes = b""
+    earlier_manifest: bytes = b""  # for the groups that are mended
 
 
 class Prepare(Message, frozen=True):
@@ -431,6 +436,7 @@ class ShardState(msgspec.Struct, frozen=True):
     rounds: float  # closed
     assigned: dict[int, int]  # by session, its last whole assignment; the latest is at the end
     torn: bool  # by an assignment that was cut short
+    pushed: bool = False  # a gradient has come since any assignment
 
 
 class CutReport(msgspec.Struct, frozen=True):
@@ -454,7 +460,7 @@ class SaveReport(msgspec.Struct):
     file: ShardFile | None = None  # once it is synced
     committed: bool = False
     error: str | None = None
-    overflowed: tuple[int, ...] = ()  # tables
+    flaws: dict[int, Flaw] = {}  # by table
 
 
 class Wish(msgspec.Struct, frozen=True):
@@ -553,8 +559,7 @@ class Commit(Message, frozen=True):
     checkpoint: int
     versions: dict[int, int]  # by table
     files: tuple[ShardFile, ...]
-    torn: frozenset[int] = frozenset()  # tables
-    overflowed: frozenset[int] = frozenset()
+    flaws: dict[int, tuple[Flaw, ...]] = {}  # by table
 
 
 class Saved(Message, frozen=True):

@@ -29,6 +29,9 @@ class Standing(Struct, tag=True):
     kept: list[tuple[int, m.Event]] = []  # that some shard has yet to apply
     lead: control.Image | None = None
     saving: Saving | None = None
+    begun: int = 0  # the latest checkpoint, whether or not it was saved
+    founded_with: int = 0  # `Store.age`, once it had restored
+    saved: bool = False  # its last primary's checkpoint holds all of it
 
 
 class Begin(Struct, frozen=True, tag=True):

@@ -30,7 +30,8 @@ class Standby(Handler):
         self.stream = stream
         self.standing = ops.Standing(0)
         self.whole = False
-        self._handover: ops.Handover | None = None
+        self.frames = 0  # that it has had
+        self._handed_over = False
         self._store, self._on_lost = store, on_lost
         self._queue = asyncio.Queue[ops.Op | tuple[Header, Slot | None]]()
         self._slot: Slot | None = None
@@ -40,7 +41,7 @@ class Standby(Handler):
     @property
     def orphaned(self) -> bool:
         """Has its primary gone, perhaps leaving the only copy of some writes here?"""
-        return self.whole and (not self._handover.saved if self._handover else self.stream.closed)
+        return self.whole and not self.standing.saved and (self._handed_over or self.stream.closed)
 
     def resign(self) -> None:
         """This server is exiting, so it will take nothing over."""
@@ -63,7 +64,7 @@ class Standby(Handler):
         return self._slot.landing(header[5], header[1])
 
     def on_frame(self, header: Header) -> None:
-        slot, self._slot = self._slot, None
+        slot, self._slot, self.frames = self._slot, None, self.frames + 1
         if header[0] != PING:
             self._queue.put_nowait((header, slot))
 
@@ -135,7 +136,7 @@ class Standby(Handler):
             case ops.Decided():
                 await self._decide(op)
             case ops.Handover():
-                self._handover = op
+                self._handed_over, self.standing.saved = True, op.saved
         if store.used > store.max_memory:
             raise LimitError("that shard needs more than this server's --max-memory")
 
@@ -160,6 +161,8 @@ class Standby(Handler):
             with contextlib.suppress(ApsError):  # the primary has refused it too
                 if not isinstance(event, m.Cutting):
                     store.apply(event)
+                elif isinstance(event, m.Hold) and event.checkpoint:
+                    standing.begun = event.checkpoint
                 elif isinstance(event, m.Saved) and event.checkpoint and not event.error:
                     standing.saving = Saving(event.checkpoint, time.time())
         standing.lead = op.lead

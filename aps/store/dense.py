@@ -213,10 +213,10 @@ class DenseShard:
     def unmark(self, mark: Mark) -> None:
         del self._marks[mark]
 
-    def read(self, block: int, deliver: Callable[[NDArray[Any]], None]) -> None:
-        """Lend the block's values to `deliver`, now or later."""
+    def read(self, block: int, deliver: Callable[[NDArray[Any]], None], array: int = 0) -> None:
+        """Lend a block of one of `arrays` to `deliver`, now or later."""
         self.settle(block)
-        self._backend.fetch(self.values, *self.blocks[block], deliver)
+        self._backend.fetch(self.array(array), *self.blocks[block], deliver)
 
     def fetch(
         self, block: int, deliver: Deliver, mark: Mark | None = None, *, halved: bool = False

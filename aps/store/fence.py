@@ -50,13 +50,15 @@ class Assignments:
     def __init__(self) -> None:
         self.completed: dict[int, int] = {}  # by session, with the latest at the end
         self.torn = False
+        self.pushed = False  # a gradient has come since any assignment or tear
         self.intact: set[int] = set()  # sessions whose assignment began after the last tear
 
     def begin(self, session: int) -> None:
         self.intact.add(session)
+        self.pushed = False
 
     def tear(self) -> None:
-        self.torn = True
+        self.torn, self.pushed = True, False
         self.intact.clear()
 
     def complete(self, session: int, sequence: int) -> None:

@@ -29,8 +29,7 @@ class Description(Struct, frozen=True):
     groups: list[m.Count]  # which of those each tensor takes
     own_rules: bool
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0
-    torn: bool = False  # its last `send_param` was cut short
-    overflowed: bool = False  # it holds NaN or infinity
+    flaws: tuple[m.Flaw, ...] = ()
 
     def __post_init__(self) -> None:
         tensors = len(self.table.layout.names) if self.rules else 0
@@ -49,7 +48,7 @@ class Image(Struct, frozen=True, tag=True):
     cursors: list[tuple[int, bool, bool, int, int, int, m.Terms, int, int, m.Refused | None]]
     rounds: RoundsState | None
     tallies: dict[int, tuple[bool, frozenset[int], float, int, bool, bool, int | None, m.Terms]]
-    assignments: tuple[dict[int, int], bool, set[int]]
+    assignments: tuple[dict[int, int], bool, bool, set[int]]
 
 
 def describe(table: Table) -> Description:
@@ -78,7 +77,8 @@ def revive(store: Store, number: int, description: Description) -> Table:
     table.shard.set_rules([rules[group] for group in description.groups])
     table.shard.versions = [description.version] * len(table.shard.versions)
     table.initialiser, table.own_rules = None, description.own_rules
-    table.assignments.torn = description.torn
+    table.assignments.pushed = "torn, and trained since" in description.flaws
+    table.assignments.torn = table.assignments.pushed or "torn" in description.flaws
     store.add(table)
     return table
 
@@ -97,7 +97,7 @@ def image_of(table: Table) -> Image:
     return Image(
         table.id, describe(table), table.initialiser, table.equipment, list(shard.arrays),
         shard.versions, shard.steps(), cursors, table.rounds.state if table.rounds else None,
-        tallies, (assignments.completed, assignments.torn, assignments.intact),
+        tallies, (assignments.completed, assignments.torn, assignments.pushed, assignments.intact),
     )  # fmt: skip
 
 
@@ -118,6 +118,8 @@ def impose(store: Store, table: Table, image: Image) -> None:
         table.rounds.state = image.rounds
     if table.accumulator:
         table.accumulator.tallies = {n: Tally(*t, updates(t[-1])) for n, t in image.tallies.items()}
-    assignments.completed, assignments.torn, assignments.intact = image.assignments
+    assignments.completed, assignments.torn, assignments.pushed, assignments.intact = (
+        image.assignments
+    )
     store.charge(table)
     table.changed()

@@ -71,6 +71,11 @@ class Store:
         self.used = 0
         self._named: dict[str, Table] = {}
 
+    @property
+    def age(self) -> int:
+        """A number that grows with each table that is made, and each update."""
+        return sum(1 + sum(table.shard.versions) for table in self.tables.values())
+
     def check(self, change: m.Table | m.Change, home: int | None = None) -> Needs:
         """Raise if this server couldn't make the change. Nothing changes either way."""
         needs = Needs()

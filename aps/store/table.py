@@ -126,6 +126,8 @@ class Table:
             cursor.replies = {}
             if kind == ASSIGN:
                 self.assignments.begin(cursor.session)
+            else:
+                self.assignments.pushed = True
         counts = self.rounds and self._counts(cursor, kind)
         accumulator = self.accumulator if counts else None
         try:
@@ -186,8 +188,9 @@ class Table:
             self.accumulator.close_in(mark)  # its writes have returned, and no more may come
             version += 1
         rounds = self.rounds.closed / blocks if self.rounds and self.accumulator else 0
-        assigned, torn = dict(self.assignments.completed), self.assignments.torn
-        return fence.mark(mark, m.ShardState(version, rounds, assigned, torn))
+        history = self.assignments
+        state = m.ShardState(version, rounds, dict(history.completed), history.torn, history.pushed)
+        return fence.mark(mark, state)
 
     def _counts(self, cursor: Cursor, kind: int) -> bool:
         """Is this write the session's part of a round?"""
