@@ -95,6 +95,8 @@ class Switchboard:
 
     def close(self, *, for_good: bool) -> None:
         """Unless it is `for_good`, clients will find the backup."""
+        if self.standby:
+            self.standby.resign()
         if for_good:
             self.feed.drop()
             for caller in self._controls.values():
