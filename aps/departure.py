@@ -35,6 +35,12 @@ class Departure:
         if self._board.serving:
             await self._as_primary()
 
+    async def save(self) -> None:
+        """The job's last checkpoint, if it keeps any."""
+        if self._saves and (tenure := self._tenure()):
+            await tenure.prepare_last_save()
+        await self._board.desk.save()
+
     async def _as_backup(self, standby: Standby) -> None:
         """If its primary has gone unsaved, it takes over first, and then leaves as a primary."""
         frames = standby.frames  # a primary that is alive sends several each second
@@ -70,12 +76,12 @@ class Departure:
                 "this server had the only copy of its shard, and no backup has caught up, so the "
                 "shard is lost; to be safe from that, give the servers --checkpoint-dir"
             )
-        elif self._board.replicated and not self._board.feed.dismissed:
+        elif failure or (self._board.replicated and not self._board.feed.dismissed):
             log.warning("this server has no backup and no folder, so its shard goes with it")
 
     async def _save(self) -> CheckpointError | None:
         try:
-            await self._board.desk.save()
+            await self.save()
         except CheckpointError as error:
             return error
         return None
@@ -101,4 +107,7 @@ class Departure:
         return bool((tenure := self._tenure()) and tenure.backed_up)
 
     def _has_heir(self) -> bool:
-        return bool((tenure := self._tenure()) and tenure.wanted)
+        """One that has said that it is exiting may linger in etcd."""
+        tenure, feed = self._tenure(), self._board.feed
+        heir = tenure.wanted if tenure else None
+        return bool(heir and not (feed.dismissed and heir.number == feed.node))

@@ -34,6 +34,9 @@ from aps.watches import watch
 log = logging.getLogger("aps")
 
 FAILURES_KEPT = 1024
+NO_FOLDER = (
+    "the job keeps checkpoints, but this server has no --checkpoint-dir, so none can be saved"
+)
 
 
 class Desk:
@@ -97,6 +100,7 @@ class Desk:
         """Go on from where a primary stopped, if it was in a job."""
         if standing.job:
             self._take_place(standing)
+            self._tasks.start(self.saver.check_folder())
             if self.lead:
                 self._census.note_failover(0)
                 self.lead.take_over()
@@ -104,6 +108,8 @@ class Desk:
 
     async def save(self) -> None:
         """Have the job saved before this server exits, if it keeps checkpoints."""
+        if self.founding.saves and not self._settings.folder:
+            raise CheckpointError(NO_FOLDER)
         if self._settings.folder and self.job:
             await self.saver.seal(lambda: self._follower.silence if self._follower else 0.0)
 
@@ -249,6 +255,8 @@ class Desk:
         self.saver.status, self.saver.begun = standing.saving or Saving(), standing.begun
         self._founded_with = standing.founded_with
         self._silence = dict.fromkeys(store.sessions, 0.0)
+        if self.founding.saves and not settings.folder:
+            log.warning(NO_FOLDER)
         store.snapshot_cut.on_news = store.checkpoint_cut.on_news = self._tell_lead_soon
         lead, *others = (server.instance for server in self.job)
         if store.index:
@@ -335,6 +343,7 @@ class Desk:
 
     def _apply(self, event: m.Event) -> None:
         self._applied += 1
+        last = isinstance(event, m.Saved) and event.final and not self.saver.sealed
         try:
             self._store.apply(event)
         except (ApsError, MemoryError) as error:
@@ -348,7 +357,7 @@ class Desk:
         elif isinstance(event, m.Ended):
             del self._silence[event.session]
             self.gauges.blocked.pop(event.session, None)
-        elif isinstance(event, m.Saved) and self.lead and (event.error or event.final):
+        elif isinstance(event, m.Saved) and self.lead and (event.error or last):
             where = self._settings.folder and self._settings.folder.path
             log.warning("%s", event.error or f"saved checkpoint {event.checkpoint} in {where}")
         self._done |= isinstance(event, m.Stopped)

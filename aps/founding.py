@@ -27,7 +27,7 @@ async def found(
     if current := [c for c in channels if c.welcome.job and c not in stale]:
         founding, stale = m.Founding(current[0].welcome.identity), []  # another client was first
     else:
-        founding = await _choose(channels)
+        founding = replace(await _choose(channels), saves=any(c.welcome.saves for c in channels))
     for before, was in [(known, identity), *((c.welcome.job, c.welcome.identity) for c in stale)]:
         if was and (was != founding.identity or (stale and not founding.restored)):
             changed = (new for new in job if new.instance not in _instances(before))

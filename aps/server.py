@@ -206,7 +206,7 @@ class Server:
         async def end() -> None:
             try:
                 if not request.force:
-                    await self.desk.save()
+                    await self._departure.save()
             except CheckpointError as error:
                 if reply:
                     text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"

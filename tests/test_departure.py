@@ -150,6 +150,40 @@ async def test_a_backup_whose_primary_has_just_frozen_saves_before_it_exits(join
     assert (tmp_path / "saved/checkpoint-000001/manifest.json").exists()
 
 
+@pytest.mark.parametrize("backups_go", ["in order", "killed"])
+async def test_a_job_that_is_stopped_while_etcd_is_down_is_saved(join, serve, tmp_path, backups_go):
+    jobs = [await join(2, 1, tmp_path / "saved") for _ in range(4)]
+    primaries, backups = jobs[:2], jobs[2:]
+    await (await trained(jobs[0])).stop()
+    await eventually(lambda: all(job.server._election.tenure.backed_up for job in primaries))
+    cut_from_etcd(*jobs)
+    await eventually(lambda: all(job.server._election._registry.trouble for job in jobs))
+    await asyncio.gather(*map(leave if backups_go == "in order" else crash, backups))
+    for job in primaries:
+        job.server._departure.hurried = True
+    await asyncio.gather(*map(leave, primaries))
+    assert (await (await serve(checkpoint_dir=tmp_path / "saved")).read(zeros(SIZE)) == 1).all()
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+async def test_a_stop_that_cant_save_ends_no_server(serve, tmp_path, caplog, lacking):
+    jobs = [await serve(checkpoint_dir=None if n == lacking else tmp_path) for n in range(2)]
+    jobs[0].address = [job.address for job in jobs]
+    options = (await trained(jobs[0]))._member.options
+    assert "this server has no --checkpoint-dir" in caplog.text
+    with pytest.raises(aps.CheckpointError, match=r"--checkpoint-dir.*still running"):
+        await stop_job(options.where, options.access, 5)
+    assert not any(job.servers[0]._stopping.is_set() for job in jobs)
+
+
+async def test_a_backup_with_another_folder_says_so_when_it_takes_over(join, tmp_path, caplog):
+    primary, backup = [await join(1, 1, tmp_path / name) for name in ("ck", "kc")]
+    await (await trained(primary)).checkpoint()
+    await backed_up(primary, backup)
+    await crash(primary)
+    await eventually(lambda: "kc lacks the job's checkpoint 1" in caplog.text)
+
+
 async def test_a_finished_job_that_cant_be_saved_lives_on_in_its_backup(
     join, tmp_path, monkeypatch
 ):

@@ -15,6 +15,7 @@ from aps.checkpoint.export import export
 from aps.dashboard.watcher import Watcher
 from aps.errands import save_job
 from tests.support.jobs import BLOCK, Job, eventually, ones, until_waiting, zeros
+from tests.support.saving import save
 
 
 def numbers(folder):
@@ -141,6 +142,12 @@ async def test_a_torn_table_that_has_trained_on_is_not_set_back(serve, proxy, tm
     await tear(tmp_path, proxy, saved_before=True, servers=1, pushes=1)
     assert export(tmp_path, tmp_path / "out", None)[0] == 2
     assert (await (await serve(checkpoint_dir=tmp_path)).read(zeros(8 * BLOCK))).min() == 1
+
+
+async def test_an_export_overwrites_no_part_of_a_checkpoint(tmp_path):
+    await save(tmp_path, 1, servers=1)
+    with pytest.raises(aps.UsageError, match="is part of a checkpoint"):
+        export(tmp_path, tmp_path / "checkpoint-000001/shard-0-of-1.safetensors", None)
 
 
 async def test_a_folder_that_is_deleted_is_made_again(serve, tmp_path, caplog):

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under their own names, as one safetensors file."""
 
 import logging
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +19,15 @@ from aps.layout import ANCHOR, HALVES, numpy_dtype
 
 log = logging.getLogger("aps")
 
+PART = re.compile(r"manifest\.json|shard-\d+-of-\d+\.safetensors")
+
 
 def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
     """`source` is a folder of checkpoints, or one of them. Return its number and its tensors'."""
     if not target.expanduser().parent.is_dir():
         raise UsageError(f"there is no folder {target.parent}; make it, or choose another file")
+    if NAME.fullmatch(target.expanduser().resolve().parent.name) and PART.fullmatch(target.name):
+        raise UsageError(f"{target} is part of a checkpoint; choose another file")
     folder = Folder(source)
     if match := NAME.fullmatch(folder.path.name):
         found: Manifest | None = (folder := Folder(folder.path.parent)).read(int(match[1]))[1]

@@ -1,6 +1,8 @@
 """A server's part in saving a checkpoint. The loop copies blocks out, and a thread writes them."""
 
 import asyncio
+import contextlib
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -27,6 +29,8 @@ from aps.store.rows import RowMark
 from aps.store.store import Store
 from aps.tasks import Tasks
 from aps.transport.gate import Gate
+
+log = logging.getLogger("aps")
 
 
 class Saver:
@@ -65,6 +69,18 @@ class Saver:
         self.wish = None
         if self._failure:
             raise CheckpointError(self._failure)
+
+    async def check_folder(self) -> None:
+        """A backup that takes over may have been given another folder by mistake."""
+        with contextlib.suppress(CheckpointError):  # the next save will say
+            folder, latest = self._folder, self.status.checkpoint
+            if folder and await folder.run(folder.highest) < latest:
+                log.warning(
+                    "%s lacks the job's checkpoint %d, so this shard's next files will lie apart "
+                    "from its earlier ones; a backup should share its primary's --checkpoint-dir",
+                    folder.path,
+                    latest,
+                )
 
     def apply(self, event: m.Event, founding: m.Founding, lead: int) -> None:
         store = self._store

@@ -3,7 +3,8 @@
 Three rules make a failover safe, and each change of a record is a compare-and-swap:
 
 - While the primary may be alive, only the listed backup may promote itself.
-- A primary answers alone only once it has had its backup struck from the record.
+- A primary answers alone only once it has had its backup struck from the record, or the backup
+  has said that it is exiting.
 - A primary with no backup is replaced only when it is known to be dead.
 
 etcd may also lose its keys, or come back with old ones. So a fourth rule stands above those: no

@@ -60,6 +60,13 @@ class Tenure:
             await self._start_feed(wanted)
         return None
 
+    async def prepare_last_save(self) -> None:
+        """With etcd down, a dead backup can't be struck, and would keep the gate shut."""
+        if self._feed.listed and self._feed.lost and self._registry.trouble:
+            dead = await self._ask_backup(ASK_SECONDS) is Absence.GONE
+            if dead and not await self._seat.board.behind_folder(self._own.began):
+                self._feed.drop()
+
     @property
     def _latest(self) -> Record:
         """Of its instance of the shard, whatever etcd says now."""

@@ -175,6 +175,7 @@ class Founding(Message, frozen=True):
     loss: str = ""  # if more was lost than an orderly exit would explain
     mended: tuple[str, ...] = ()  # groups that are unsound in that checkpoint
     mended_from: int = 0  # the earlier one that they are restored from
+    saves: bool = False  # some server has a folder
 
 
 class Bind(Message, frozen=True):

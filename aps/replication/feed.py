@@ -71,7 +71,7 @@ class Feed(Handler):
         self._fill()
 
     def drop(self) -> None:
-        """Go on alone. Only once etcd no longer lists the backup may the gate open."""
+        """Go on alone. The gate may open only once the backup can no longer take over."""
         if self.stream:
             self.stream.close()
         self.stream, self.busy, self.listed, self.whole = None, False, False, False
@@ -121,7 +121,8 @@ class Feed(Handler):
 
     def on_message(self, number: int, body: m.Message) -> None:
         if isinstance(body, m.Stopped):
-            self.dismissed = True
+            self.dismissed = True  # it will never take over, so etcd needn't strike it first
+            self.drop()
         elif isinstance(body, m.Refusal):
             log.warning("the backup has given up: %s", body.text)
         else:
