@@ -6,7 +6,7 @@ from tests.matrix.project import LOWEST_PYTHON, PYTHONS
 
 TEST_TOOLS = (
     "hypothesis", "playwright", "psutil", "pytest", "pytest-asyncio", "pytest-timeout",
-    "pytest-xdist", "trustme",
+    "pytest-xdist", "tqdm", "trustme",
 )  # fmt: skip
 
 # No file in these three groups imports an extra. The demo is in test_platforms.py.
@@ -19,7 +19,7 @@ OF_LIBRARIES = (
     "test_etcd.py::test_servers_take_shards_then_backups_then_wait_and_all_stop",
 )
 OF_EXTRA = {
-    "torch": ("test_torch.py", "test_checkpoints.py"),
+    "torch": ("test_torch.py",),
     "ray": ("test_launchers.py::test_servers_as_ray_actors",),
     "cuda12": ("test_kernels.py",),
     "cuda13": ("test_kernels.py",),

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from tests.matrix.cells import CELLS, EVERYWHERE, NEEDS_TORCH, OF_EXTRA, TEST_TOOLS
-from tests.matrix.project import BUILD, DEPENDENCIES, EXTRAS, PINS, ROOT, UV
+from tests.matrix.project import BUILD, DEPENDENCIES, EXTRAS, PINS, PYPROJECT, ROOT, UV
 
 
 def call(*command, **options):
@@ -35,7 +35,8 @@ def install(cell, folder):
     call(*pip, f"--constraints={PINS}", *TEST_TOOLS)
     limits = []
     if cell.versions == "pinned":
-        limits = [f"--constraints={PINS}"]
+        # As `make demo` does. Extras come after, unpinned: a new Python needs a new torch.
+        call(*pip, f"--constraints={PINS}", f"--requirements={PYPROJECT}")
     elif cell.versions == "lowest":
         wanted = DEPENDENCIES + [each for extra in cell.extras for each in EXTRAS[extra]]
         limits = [
