@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -229,6 +230,8 @@ def test_a_closure_and_the_users_own_hooks(compare):
 
 def test_a_compiled_model_and_step(job, monkeypatch):
     monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # or the compiler leaves its thread
+    # From Python 3.14, tqdm's own lock starts multiprocessing's resource tracker, which stays.
+    monkeypatch.setattr("tqdm.tqdm._lock", threading.RLock(), raising=False)
     reference, model, loaded = Net(), Net(), Net(1)
     five_steps(reference, sgd(reference))
     compiled, optimizer = torch.compile(model, backend="aot_eager"), sgd(model)
