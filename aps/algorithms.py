@@ -7,7 +7,7 @@ from aps import limits
 from aps.consistency import Consistency, Sync
 from aps.errors import UsageError
 from aps.optimizers import SGD, DelayedNesterov
-from aps.options import Optimizer, patterns
+from aps.rules import Optimizer, patterns
 
 
 @dataclass(frozen=True)

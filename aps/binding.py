@@ -43,11 +43,11 @@ class Binding:
         member: Membership,
         param: Any,
         grad: Any,
-        optimizer: options.Optimizer | None,
+        optimizer: rules.Optimizer | None,
         check_finite: bool,
     ) -> Self:
         """For the table that the member's group is named after."""
-        name, patterns = member.options.group, options.patterns(optimizer, member.options.workers)
+        name, patterns = member.options.group, rules.patterns(optimizer, member.options.workers)
         values = Buffer(param, "param", name)
         binding = cls(member, m.Table(name, values.layout, patterns), values, check_finite)
         binding.grad = None if grad is None else Buffer(grad, "grad", name, values.layout)

@@ -9,9 +9,8 @@ from aps.arrays.drift import Drift
 from aps.binding import Binding, Work
 from aps.errors import UsageError
 from aps.optimizers import Add
-from aps.options import patterns
 from aps.protocol.messages import Patterns
-from aps.rules import choose
+from aps.rules import choose, patterns
 
 log = logging.getLogger("aps")
 

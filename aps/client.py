@@ -10,10 +10,11 @@ from aps.consistency import Consistency
 from aps.controller import Controller
 from aps.coq import Operation
 from aps.membership import Membership
-from aps.options import Optimizer, Options
+from aps.options import Options
 from aps.participant import Participant
 from aps.plan import Plan
 from aps.protocol.frames import ASSIGN, GRAD
+from aps.rules import Optimizer
 
 
 class Client(Participant):

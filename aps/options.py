@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,6 @@ from aps.address import Where, parse
 from aps.compression import Compression, chosen
 from aps.consistency import Consistency
 from aps.errors import UsageError
-from aps.protocol.messages import Patterns
-from aps.rules import Rule
 
 log = logging.getLogger("aps")
 
@@ -24,8 +22,6 @@ RANK = ("APS_RANK", "RANK", "SLURM_PROCID")
 WORKERS = ("APS_WORKERS", "WORLD_SIZE", "SLURM_NTASKS")
 RESTARTS = ("APS_RESTARTS",)
 SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers a batch script's and a shell's own step from here
-
-Optimizer = Rule | Mapping[str, Rule]
 
 
 @dataclass(frozen=True)
@@ -103,23 +99,6 @@ def flag(what: str, value: object) -> bool:
     if value not in (False, True):
         raise UsageError(f"{what} must be True or False, not {value!r}")
     return bool(value)
-
-
-def patterns(optimizer: Optimizer | None, workers: int, what: str = "optimizer") -> Patterns | None:
-    if optimizer is None:
-        return None
-    rules = optimizer if isinstance(optimizer, Mapping) and optimizer else {"*": optimizer}
-    specs = {}
-    for pattern, rule in rules.items():
-        if isinstance(rule, type) and issubclass(rule, Rule):
-            raise UsageError(f"{what} needs {rule.__name__}(), with the parentheses")
-        if not isinstance(rule, Rule):
-            raise UsageError(
-                f"{what} must be one of aps's rules, such as aps.SGD(lr=0.1), or a dict from "
-                f"name patterns to those, not {type(rule).__module__}.{type(rule).__name__}"
-            )
-        specs[limits.name("an optimizer's pattern", pattern)] = rule.for_workers(workers).spec()
-    return specs
 
 
 def _halved(dtype: Any) -> bool:

@@ -139,3 +139,25 @@ def choose(patterns: Mapping[str, T], names: Iterable[str]) -> list[T]:
         )
 
     return [first(name) for name in names]
+
+
+Optimizer = Rule | Mapping[str, Rule]  # one rule, or one for each pattern of names
+
+
+def patterns(
+    optimizer: Optimizer | None, workers: int, what: str = "optimizer"
+) -> dict[str, RuleSpec] | None:
+    if optimizer is None:
+        return None
+    rules = optimizer if isinstance(optimizer, Mapping) and optimizer else {"*": optimizer}
+    specs = {}
+    for pattern, rule in rules.items():
+        if isinstance(rule, type) and issubclass(rule, Rule):
+            raise UsageError(f"{what} needs {rule.__name__}(), with the parentheses")
+        if not isinstance(rule, Rule):
+            raise UsageError(
+                f"{what} must be one of aps's rules, such as aps.SGD(lr=0.1), or a dict from "
+                f"name patterns to those, not {type(rule).__module__}.{type(rule).__name__}"
+            )
+        specs[limits.name("an optimizer's pattern", pattern)] = rule.for_workers(workers).spec()
+    return specs

@@ -8,8 +8,8 @@ from aps.blocking.facade import Facade
 from aps.coq import Operation
 from aps.keys import store
 from aps.keys.values import several
-from aps.options import Optimizer
 from aps.protocol.frames import ASSIGN, GRAD
+from aps.rules import Optimizer
 
 
 class KVStore(Facade):

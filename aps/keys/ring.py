@@ -32,7 +32,7 @@ from aps.monitor import FIRST_NOTICE
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD, PULL
 from aps.row_table import RemoteRows
-from aps.rules import RuleSpec
+from aps.rules import Optimizer, RuleSpec, patterns
 from aps.session import Session
 from aps.table import RemoteTable, attach
 
@@ -63,9 +63,9 @@ class Keyring:
         self._sides: Sides = {}
         self._room = asyncio.Semaphore(AT_ONCE)
 
-    def init(self, key: Any, value: Any, optimizer: options.Optimizer | None) -> Work[None]:
+    def init(self, key: Any, value: Any, optimizer: Optimizer | None) -> Work[None]:
         self._member.require_worker("init a key")
-        rules, tables = options.patterns(optimizer, self._member.options.workers), []
+        rules, tables = patterns(optimizer, self._member.options.workers), []
         for each, given in values.paired(key, value, "value"):
             # Copies on several devices are one value, not terms of a sum.
             given = given[0] if values.several(given) and given else given
@@ -94,13 +94,13 @@ class Keyring:
         key: Any,
         shape: Any,
         dtype: Any,
-        optimizer: options.Optimizer | None,
+        optimizer: Optimizer | None,
         first: m.Scatter,
     ) -> Work[None]:
         self._member.require_worker("init a key")
         self._member.running()
         entry = self._entry(values.plain_key(key))
-        rules = options.patterns(optimizer, self._member.options.workers)
+        rules = patterns(optimizer, self._member.options.workers)
         layout = row_layout(entry.key, shape, dtype)
         table = m.Table(entry.name, layout, rules, loose=True, scatter=first)
 

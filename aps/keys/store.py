@@ -4,7 +4,6 @@ import ssl
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from aps import options
 from aps.compression import Compression
 from aps.consistency import Consistency
 from aps.coq import Operation
@@ -13,10 +12,11 @@ from aps.keys.ring import Keyring
 from aps.keys.selection import scatter
 from aps.keys.values import several
 from aps.membership import Membership
-from aps.options import Optimizer, Options
+from aps.options import Options
 from aps.participant import Participant
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD
+from aps.rules import Optimizer, patterns
 from aps.session import Session
 
 
@@ -62,7 +62,7 @@ class KVStore(Participant):
         )
         self._member = Membership(checked)
         self._ring = Keyring(self._member, check_finite)
-        self._default = options.patterns(optimizer, checked.workers)
+        self._default = patterns(optimizer, checked.workers)
 
     async def start(self) -> None:
         """Join the job."""
@@ -88,7 +88,7 @@ class KVStore(Participant):
     async def set_optimizer(self, optimizer: Optimizer) -> None:
         """After queued work, set the rule of every key, now and later, with none of its own."""
         self._member.require_worker("set an optimizer")
-        rules = options.patterns(optimizer, self._member.options.workers)
+        rules = patterns(optimizer, self._member.options.workers)
         if not rules:
             raise UsageError("set_optimizer() needs a rule, such as aps.SGD(lr=0.1)")
         await self._ring.settle()

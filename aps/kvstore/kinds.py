@@ -13,7 +13,7 @@ from aps.errors import MismatchError, UsageError
 from aps.keys.store import KVStore
 from aps.loops import LoopThread
 from aps.optimizers import Assign
-from aps.options import Optimizer
+from aps.rules import Optimizer
 
 DISTRIBUTED = {"dist_async": Async(), "dist_sync": Sync("sum"), "dist_device_sync": Sync("sum")}
 LOCAL = ("local", "device", "local_update_cpu", "local_allreduce_cpu")

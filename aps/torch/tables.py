@@ -15,11 +15,10 @@ from collections.abc import Collection, Iterator
 import torch
 from msgspec.structs import replace
 
-from aps import options
 from aps.binding import Work
 from aps.membership import Membership
-from aps.options import Optimizer
 from aps.protocol import messages as m
+from aps.rules import Optimizer, patterns
 from aps.session import Session
 from aps.torch.inventory import Inventory, dtype_of
 from aps.torch.part import Part
@@ -40,7 +39,7 @@ class Tables:
 
     def use(self, rule: Optimizer | None) -> None:
         """For the trained tables that are made from now on."""
-        self._rules = options.patterns(rule, self.member.options.workers)
+        self._rules = patterns(rule, self.member.options.workers)
 
     @property
     def main(self) -> Part:
