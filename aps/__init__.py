@@ -1,12 +1,10 @@
 """An asyncio parameter server. The names in the manual are public, and all else is private."""
 
+import sys
+
 from aps import blocking, compression, kvstore, schedules, shards
-from aps.algorithms import EASGD, Averaging, DiLoCo, Downpour
 from aps.arrays.shared import zeros
-from aps.client import Client
-from aps.cluster import LocalCluster
-from aps.consistency import Async, Bounded, Sync
-from aps.errors import (
+from aps.base.errors import (
     ApsError,
     AuthError,
     CheckpointError,
@@ -16,8 +14,12 @@ from aps.errors import (
     UnavailableError,
     UsageError,
 )
-from aps.keys.store import KVStore
-from aps.optimizers import (
+from aps.client import Client
+from aps.clientside.keys.store import KVStore
+from aps.launch.cluster import LocalCluster
+from aps.spec.algorithms import EASGD, Averaging, DiLoCo, Downpour
+from aps.spec.consistency import Async, Bounded, Sync
+from aps.spec.optimizers import (
     SGD,
     Adadelta,
     Adagrad,
@@ -29,8 +31,8 @@ from aps.optimizers import (
     DelayedNesterov,
     RMSprop,
 )
-from aps.plan import AdjustLR, Plan, Train, Validate
-from aps.rules import rule
+from aps.spec.plan import AdjustLR, Plan, Train, Validate
+from aps.spec.rules import rule
 from aps.stepper import Stepper
 
 __all__ = [
@@ -41,3 +43,11 @@ __all__ = [
     "UnavailableError", "UsageError", "Validate", "blocking", "compression", "kvstore", "rule",
     "schedules", "shards", "zeros",
 ]  # fmt: skip
+
+# Pickles name the modules that these classes were released in.
+for _path in (
+    "base.errors", "launch.cluster", "spec.algorithms", "spec.consistency", "spec.optimizers",
+    "spec.plan", "spec.rules",
+):  # fmt: skip
+    _name = _path.partition(".")[2]
+    globals()[_name] = sys.modules[f"aps.{_name}"] = sys.modules[f"aps.{_path}"]

@@ -4,17 +4,17 @@ import ssl
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-from aps.binding import Binding
+from aps.clientside.binding import Binding
+from aps.clientside.membership import Membership
+from aps.clientside.options import Options
+from aps.clientside.orders import Controller
+from aps.clientside.participant import Participant
 from aps.compression import Compression
-from aps.consistency import Consistency
-from aps.controller import Controller
 from aps.coq import Operation
-from aps.membership import Membership
-from aps.options import Options
-from aps.participant import Participant
-from aps.plan import Plan
 from aps.protocol.frames import ASSIGN, GRAD
-from aps.rules import Optimizer
+from aps.spec.consistency import Consistency
+from aps.spec.plan import Plan
+from aps.spec.rules import Optimizer
 
 
 class Client(Participant):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from aps import limits
-from aps.errors import UsageError
+from aps.base import limits
+from aps.base.errors import UsageError
 
 __all__ = ["BF16", "FP16", "Int8", "OneBit", "TopK", "TwoBit"]
 

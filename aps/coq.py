@@ -13,11 +13,11 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from aps import limits
-from aps.errors import NonFiniteError
-from aps.failures import raise_or_log
-from aps.meter import Meter
-from aps.spin import Spinner
+from aps.base import limits
+from aps.base.errors import NonFiniteError
+from aps.base.failures import raise_or_log
+from aps.base.meter import Meter
+from aps.base.spin import Spinner
 
 T = TypeVar("T")
 Place = tuple[int, int, "Job"]  # in a heap: minus the priority, then a ticket

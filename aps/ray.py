@@ -9,12 +9,14 @@ from typing import Any, Self
 
 import ray
 
-from aps import limits, options, plugins
-from aps.access import Access
-from aps.address import is_loopback
-from aps.errors import ApsError, UnavailableError, UsageError
-from aps.loops import LoopThread
-from aps.machine import allow_many_connections
+from aps.base import limits
+from aps.base.access import Access
+from aps.base.address import is_loopback
+from aps.base.errors import ApsError, UnavailableError, UsageError
+from aps.base.loops import LoopThread
+from aps.base.machine import allow_many_connections
+from aps.clientside import options
+from aps.spec import plugins
 
 __all__ = ["Cluster"]
 

@@ -5,8 +5,8 @@ import math
 import msgspec
 from msgspec.structs import force_setattr
 
-from aps import limits
-from aps.errors import UsageError
+from aps.base import limits
+from aps.base.errors import UsageError
 
 __all__ = ["Constant", "Cosine", "Linear", "Step", "Warmup"]
 

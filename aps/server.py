@@ -14,29 +14,29 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aps import limits
-from aps.access import Access
-from aps.address import Address, Etcd, is_loopback, parse_host
-from aps.advertising import public_address
-from aps.checkpoint.folder import Folder
-from aps.checkpoint.manifest import Manifest
-from aps.departure import Departure
-from aps.desk import Desk
+from aps.base import limits
+from aps.base.access import Access
+from aps.base.address import Address, Etcd, is_loopback, parse_host
+from aps.base.errors import ApsError, CheckpointError, UsageError
+from aps.base.loops import ticks
+from aps.base.tasks import Tasks
 from aps.discovery.records import Ended, Node
-from aps.errors import ApsError, CheckpointError, UsageError
 from aps.kernels.devices import open_device
-from aps.loops import ticks
 from aps.protocol import messages as m
-from aps.rules import Rule
-from aps.settings import Settings
+from aps.serverside.advertising import public_address
+from aps.serverside.checkpoint.folder import Folder
+from aps.serverside.checkpoint.manifest import Manifest
+from aps.serverside.connections import Reply, Switchboard
+from aps.serverside.departure import Departure
+from aps.serverside.requests import Desk
+from aps.serverside.settings import Settings
+from aps.spec.rules import Rule
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
-from aps.switchboard import Reply, Switchboard
-from aps.tasks import Tasks
 from aps.transport.listener import Listener, listen
 
 if TYPE_CHECKING:
-    from aps.election.member import Election
+    from aps.serverside.election.member import Election
 
 log = logging.getLogger("aps")
 
@@ -187,7 +187,7 @@ class Server:
     async def _stand_for_election(
         self, join: Etcd, found: Manifest | None, stack: contextlib.AsyncExitStack
     ) -> None:
-        from aps.election.member import Election
+        from aps.serverside.election.member import Election
 
         def ended(how: Ended) -> None:
             self._over |= how.force or not self.board.full  # or it may still have to save

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aps import limits
+from aps.base import limits
 
 __all__ = ["Shard", "split"]
 

@@ -1,11 +1,11 @@
 """An algorithm, for a training loop of the user's own."""
 
-from aps.algorithms import Algorithm, require_algorithm, streams
-from aps.binding import Binding
-from aps.cadence import Cadence
+from aps.base.errors import UsageError
 from aps.client import Client
-from aps.errors import UsageError
-from aps.streaming import Streaming
+from aps.clientside.binding import Binding
+from aps.clientside.fragments import Streaming
+from aps.clientside.local_steps import Cadence
+from aps.spec.algorithms import Algorithm, require_algorithm, streams
 
 
 def cadence(binding: Binding, algorithm: Algorithm) -> Cadence:

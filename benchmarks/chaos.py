@@ -25,9 +25,9 @@ import numpy as np
 import safetensors.numpy
 import typer
 
-from aps.address import parse
+from aps.base.address import parse
+from aps.base.processes import python
 from aps.discovery.registry import Registry
-from aps.processes import python
 
 SHARDS, SERVERS, WORKERS = 2, 5, 3
 PATIENCE = 60  # seconds without progress that count as a hang
@@ -38,7 +38,7 @@ FAULTS += ["strand primary"]  # from all but the workers
 BROKEN = """
 from aps.cli import main
 from aps.protocol.frames import GRAD, SKIP
-from aps.replication.feed import Feed
+from aps.serverside.backup.feed import Feed
 def write(feed, session, table, kind, block, slot, seen, write=Feed.write):
     lost = kind == GRAD and table.shard.versions[-1] % 10 == 0
     write(feed, session, table, SKIP if lost else kind, block, None if lost else slot, seen)

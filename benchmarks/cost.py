@@ -11,8 +11,8 @@ import numpy as np
 import typer
 
 import aps
-from aps.bench import RULES
-from aps.processes import python
+from aps.base.processes import python
+from aps.launch.bench import RULES
 
 app = typer.Typer(add_completion=False)
 WORKERS = 2, 8, 32, 128, 1000
@@ -65,7 +65,7 @@ class Job:
     def enough_servers(self, slack=1.25):
         """The fewest that keep a worker within `slack` times its period alone, if any number do."""
         goal = slack * replace(self, servers=1).alone
-        counts = range(1, aps.limits.SERVERS + 1)
+        counts = range(1, aps.base.limits.SERVERS + 1)
         return next((s for s in counts if replace(self, servers=s).period <= goal), None)
 
 

@@ -20,10 +20,10 @@ import typer
 from rig import Stand, mean_ms, side_by_side
 
 import aps
+from aps.base.processes import Family
 from aps.dashboard import snapshot as s
 from aps.dashboard.diagnosis import diagnosed
 from aps.dashboard.launch import launched
-from aps.processes import Family
 
 app = typer.Typer(add_completion=False)
 WORKER = (

@@ -21,7 +21,7 @@ from torch import distributed, nn
 
 import aps
 import aps.torch
-from aps.processes import python
+from aps.base.processes import python
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples/pytorch"))
 import language_model as example

@@ -15,10 +15,10 @@ import typer
 from rig import Stand
 
 import aps
-from aps.access import trusting
-from aps.address import parse
+from aps.base.access import trusting
+from aps.base.address import parse
+from aps.base.processes import start_servers
 from aps.discovery.registry import Registry
-from aps.processes import start_servers
 
 app = typer.Typer(add_completion=False)
 

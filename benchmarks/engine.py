@@ -15,8 +15,8 @@ import typer
 from rig import PORT, Stand, isolate, side_by_side
 
 import aps
-from aps.bench import Plan, measure
-from aps.processes import Family, start_servers
+from aps.base.processes import Family, start_servers
+from aps.launch.bench import Plan, measure
 
 SIZES = 256, 262_144, 25_000_000
 SECONDS = 2

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from aps.processes import Family
+from aps.base.processes import Family
 
 
 def enter():

@@ -19,8 +19,8 @@ import uvloop
 from rig import side_by_side
 
 import aps
-from aps.address import parse_one
-from aps.bench import RULES
+from aps.base.address import parse_one
+from aps.launch.bench import RULES
 from aps.server import Server
 
 app = typer.Typer(add_completion=False)

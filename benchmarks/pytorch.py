@@ -16,7 +16,7 @@ from torch import nn
 
 import aps
 import aps.torch
-from aps.processes import Family, start_servers
+from aps.base.processes import Family, start_servers
 
 app = typer.Typer(add_completion=False)
 torch.set_num_threads(1)

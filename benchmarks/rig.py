@@ -15,7 +15,7 @@ import numpy as np
 import uvloop
 
 import aps
-from aps.bench import PERIOD, RULES
+from aps.launch.bench import PERIOD, RULES
 
 PORT = 7000  # of the server behind a shaped link
 

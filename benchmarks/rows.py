@@ -13,7 +13,7 @@ from peers.rows_workload import BATCH, LR, WIDTH, batches, median_ms
 from rig import Stand, isolate, side_by_side
 
 import aps
-from aps.processes import Family
+from aps.base.processes import Family
 
 PEERS = Path(__file__).parent / "peers"
 # One thread each, and glibc keeps what they free, which is how they run fastest.

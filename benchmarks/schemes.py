@@ -16,8 +16,8 @@ import uvloop
 from rig import PORT, Stand, isolate, mean_ms, side_by_side
 
 import aps
-from aps.bench import PERIOD, RULES
-from aps.processes import Family, start_servers
+from aps.base.processes import Family, start_servers
+from aps.launch.bench import PERIOD, RULES
 
 app = typer.Typer(add_completion=False)
 

@@ -18,7 +18,7 @@ from torch import distributed, multiprocessing, nn
 
 import aps
 import aps.torch
-from aps.processes import python
+from aps.base.processes import python
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "examples/pytorch"))

@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from aps.base.stats import quantile
 from aps.dashboard.snapshot import Finding, Group, Snapshot, Worker
 from aps.dashboard.words import count, duration, listed, number
-from aps.stats import quantile
 
 HOLD_UP_SECONDS = 2.0
 RECENT_SECONDS = 300.0  # for which a death stays in the headline

@@ -6,13 +6,13 @@ import statistics
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-from aps.consistency import Async, Bounded, Consistency, Sync
+from aps.base.errors import AuthError, StoppedError
+from aps.base.stats import Histogram, quantile
 from aps.dashboard import snapshot as s
 from aps.dashboard.pace import Pace
 from aps.dashboard.probe import Reading
-from aps.errors import AuthError, StoppedError
 from aps.protocol import reports
-from aps.stats import Histogram, quantile
+from aps.spec.consistency import Async, Bounded, Consistency, Sync
 
 SILENT_SECONDS = 3.0  # without a heartbeat, of which there are two a second
 LOAD_SURVEYS = 10

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from aps.access import dashboard_key
+from aps.base.access import dashboard_key
 
 
 def guard(listening: str, names: Iterable[str], token: str | None) -> Middleware:

@@ -6,9 +6,9 @@ import socket
 import subprocess
 from collections.abc import Iterator, Mapping
 
-from aps.access import Access, dashboard_key
-from aps.address import Address, parse, reachable
-from aps.processes import Family, python
+from aps.base.access import Access, dashboard_key
+from aps.base.address import Address, parse, reachable
+from aps.base.processes import Family, python
 from aps.transport.listener import listen
 
 

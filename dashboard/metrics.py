@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from prometheus_client import Metric, generate_latest
 
+from aps.base.stats import quantile
 from aps.dashboard.snapshot import Group, Server, Snapshot, Table, Worker
-from aps.stats import quantile
 
 T = TypeVar("T")
 # By name: its help, and how to read it. A name that ends in "_total" is a counter.

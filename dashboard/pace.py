@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from aps.base.stats import Effort
 from aps.dashboard.snapshot import Shares, Worker
-from aps.stats import Effort
 
 WINDOW = 20.0  # seconds
 STEPS = 3  # the window grows until it holds this many, or is this many times as long

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aps.access import Access
-from aps.address import Place
-from aps.errors import ApsError, StoppedError
+from aps.base.access import Access
+from aps.base.address import Place
+from aps.base.errors import ApsError, StoppedError
+from aps.base.tasks import fault
 from aps.protocol import messages as m
-from aps.tasks import fault
 from aps.transport.channel import Channel
 
 

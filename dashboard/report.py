@@ -6,12 +6,12 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from aps.access import Access, dashboard_key
-from aps.address import Where
+from aps.base.access import Access, dashboard_key
+from aps.base.address import Where
+from aps.base.errors import UnavailableError, UsageError
 from aps.dashboard.history import History, Run
 from aps.dashboard.page import Page
 from aps.dashboard.watcher import Watcher
-from aps.errors import UnavailableError, UsageError
 
 log = logging.getLogger("aps")
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Self
 
-from aps.access import Access
-from aps.address import Etcd, Place, Where, parse_one, spelled
+from aps.base.access import Access
+from aps.base.address import Etcd, Place, Where, parse_one, spelled
+from aps.base.errors import ApsError
 from aps.dashboard.diagnosis import diagnosed
 from aps.dashboard.digest import Digest
 from aps.dashboard.probe import Probe
 from aps.dashboard.snapshot import Discovery, Snapshot
 from aps.discovery.directory import find, places_of
-from aps.errors import ApsError
 from aps.protocol import messages as m
 
 if TYPE_CHECKING:

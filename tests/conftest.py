@@ -13,7 +13,8 @@ import trustme
 from hypothesis import HealthCheck, settings
 
 import aps
-from aps.processes import Family
+from aps.base.processes import Family
+from aps.clientside.options import RANK, WORKERS
 from tests.support import fake_cuda
 from tests.support.etcd import Etcd, Fleet
 from tests.support.jobs import Job, Road, eventually
@@ -49,7 +50,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 async def nothing_leaks(monkeypatch, caplog, tmp_path_factory):
     """Fail a test that leaves a task, thread, process or socket, or upsets any event loop."""
-    for name in ("APS_ADDRESS", "APS_TOKEN", "APS_TLS_CA", *aps.options.RANK, *aps.options.WORKERS):
+    for name in ("APS_ADDRESS", "APS_TOKEN", "APS_TLS_CA", *RANK, *WORKERS):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv(
         "HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))

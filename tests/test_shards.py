@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aps
-from aps.layout import Layout
-from aps.limits import BLOCK_BYTES
+from aps.base.limits import BLOCK_BYTES
 from aps.shards import split
+from aps.spec.layout import Layout
 
 
 @given(st.integers(0, 2**45), st.integers(1, 300))

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from aps.arrays import dlpack
-from aps.arrays.contexts import device_in_use, selected
 from aps.arrays.gpu import CupySide, Exported, OnGpu, Side, TorchSide
 from aps.arrays.host import Tensor, on_host
-from aps.errors import UsageError
-from aps.layout import numpy_dtype
+from aps.base.errors import UsageError
+from aps.base.gpu_contexts import device_in_use, selected
+from aps.spec.layout import numpy_dtype
 
 Sides = dict[tuple[str, Any], Side]  # by library and device
 

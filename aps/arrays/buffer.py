@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 from aps.arrays.adopt import Sides, adopt, follow
 from aps.arrays.gpu import Exported
 from aps.arrays.host import Tensor
-from aps.errors import MismatchError, NonFiniteError, UsageError
-from aps.layout import Layout, Piece, gaps
+from aps.base.errors import MismatchError, NonFiniteError, UsageError
+from aps.spec.layout import Layout, Piece, gaps
 
 PASS_A_COPY = "pass a copy in NumPy, torch or CuPy"
 

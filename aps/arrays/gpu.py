@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aps.arrays import contexts, dlpack
+from aps.arrays import dlpack
 from aps.arrays.host import Tensor
-from aps.layout import INTEGERS, numpy_dtype
+from aps.base import gpu_contexts as contexts
+from aps.spec.layout import INTEGERS, numpy_dtype
 
 
 class Side(ABC):

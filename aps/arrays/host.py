@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aps.layout import HALVES, INTEGERS
+from aps.spec.layout import HALVES, INTEGERS
 
 SCAN = 64 * 1024  # elements at a time, so that the scan's temporaries stay in cache
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aps import limits
 from aps.arrays.adopt import Sides, adopt
-from aps.errors import MismatchError, UsageError
+from aps.base import limits
+from aps.base.errors import MismatchError, UsageError
 
 Ids = NDArray[np.int64]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aps.arrays.host import Tensor
-from aps.layout import HALVES
+from aps.spec.layout import HALVES
 
 
 class Replicas(Tensor):

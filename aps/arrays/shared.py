@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aps import libc, limits, machine
-from aps.errors import UsageError
-from aps.layout import numpy_dtype
+from aps.base import libc, limits, machine
+from aps.base.errors import UsageError
+from aps.spec.layout import numpy_dtype
 
 SUPPORTED = libc.HAS_MEMFD
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from aps import client, controller
-from aps.algorithms import Algorithm
-from aps.binding import Work
+from aps import client
+from aps.base.errors import UsageError
 from aps.blocking.facade import Facade
-from aps.errors import UsageError
-from aps.plan import Order, Plan
+from aps.clientside import orders as controller
+from aps.clientside.binding import Work
 from aps.protocol.frames import ASSIGN, GRAD
+from aps.spec.algorithms import Algorithm
+from aps.spec.plan import Order, Plan
 from aps.stepper import cadence
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from aps.binding import Work
-from aps.failures import raise_or_log
-from aps.loops import LoopThread
-from aps.participant import Participant
+from aps.base.failures import raise_or_log
+from aps.base.loops import LoopThread
+from aps.clientside.binding import Work
+from aps.clientside.participant import Participant
 
 T = TypeVar("T")
 

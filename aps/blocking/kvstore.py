@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from aps.blocking.facade import Facade
+from aps.clientside.keys import store
+from aps.clientside.keys.values import several
 from aps.coq import Operation
-from aps.keys import store
-from aps.keys.values import several
 from aps.protocol.frames import ASSIGN, GRAD
-from aps.rules import Optimizer
+from aps.spec.rules import Optimizer
 
 
 class KVStore(Facade):

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from aps.base.errors import ApsError
 from aps.cli import bench, checkpoint, dashboard, demo, export, run, serve, status, stop
-from aps.errors import ApsError
 
 
 def main() -> None:

@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 import uvloop
 
-from aps import limits
-from aps.address import parse
-from aps.bench import Plan, measure
+from aps.base import limits
+from aps.base.address import parse
 from aps.cli import server_options as option
-from aps.cluster import LocalCluster
 from aps.discovery.directory import Directory
+from aps.launch.bench import Plan, measure
+from aps.launch.cluster import LocalCluster
 
 
 class Optimizer(StrEnum):

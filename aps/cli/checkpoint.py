@@ -2,10 +2,10 @@
 
 import uvloop
 
-from aps.access import Access
-from aps.address import parse
+from aps.base.access import Access
+from aps.base.address import parse
 from aps.cli import job_options as option
-from aps.errands import save_job
+from aps.clientside.admin import save_job
 
 
 def checkpoint(address: option.Job, timeout: option.Timeout = 5.0) -> None:

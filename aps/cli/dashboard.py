@@ -13,13 +13,13 @@ from typing import Annotated
 import typer
 import uvloop
 
-from aps.access import Access, presenting
-from aps.address import Where, is_loopback, parse
+from aps.base.access import Access, presenting
+from aps.base.address import Where, is_loopback, parse
+from aps.base.errors import UsageError
+from aps.base.machine import allow_many_connections
+from aps.base.processes import when_orphaned
 from aps.cli import job_options, server_options
 from aps.dashboard.launch import keyed, url_of
-from aps.errors import UsageError
-from aps.machine import allow_many_connections
-from aps.processes import when_orphaned
 from aps.transport.listener import listen
 
 TIMEOUT = 3.0

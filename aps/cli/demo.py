@@ -11,13 +11,13 @@ import numpy as np
 import typer
 
 from aps import blocking
-from aps.cluster import LocalCluster
-from aps.crew import Crew
+from aps.base.errors import ApsError
+from aps.base.processes import python
 from aps.dashboard.launch import launched
 from aps.demo import model
 from aps.demo.worker import UPDATES
-from aps.errors import ApsError
-from aps.processes import python
+from aps.launch.cluster import LocalCluster
+from aps.launch.workers import Crew
 
 if TYPE_CHECKING:
     from rich.console import Console

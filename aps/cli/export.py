@@ -23,7 +23,7 @@ def export(
     table: Annotated[str | None, typer.Option(help="Only this table, model or store.")] = None,
 ) -> None:
     """Write the newest checkpoint's tensors under their own names."""
-    from aps.checkpoint.export import export as write
+    from aps.serverside.checkpoint.export import export as write
 
     logging.basicConfig(format="aps: %(message)s")
     number, tensors = write(folder, file, table)

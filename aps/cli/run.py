@@ -10,15 +10,15 @@ from typing import Annotated
 import typer
 import uvloop
 
-from aps import limits
-from aps.access import Access, sharing
-from aps.address import parse, parse_etcd, parse_one, reachable, spelled
+from aps.base import limits
+from aps.base.access import Access, sharing
+from aps.base.address import parse, parse_etcd, parse_one, reachable, spelled
+from aps.base.errors import ApsError, UsageError
+from aps.base.processes import SAVING_SECONDS, Family, first_failure, start_servers
 from aps.cli import server_options as option
-from aps.crew import Crew
+from aps.clientside.admin import live_servers
 from aps.dashboard.launch import launched
-from aps.errands import live_servers
-from aps.errors import ApsError, UsageError
-from aps.processes import SAVING_SECONDS, Family, first_failure, start_servers
+from aps.launch.workers import Crew
 
 
 def run(

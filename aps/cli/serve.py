@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 import uvloop
 
-from aps import limits, plugins
-from aps.access import Access, presenting, trusting
-from aps.address import parse_etcd
-from aps.cli import server_options as option
-from aps.errors import ApsError, UsageError
-from aps.kernels.devices import expand
-from aps.machine import allow_many_connections
-from aps.processes import (
+from aps.base import limits
+from aps.base.access import Access, presenting, trusting
+from aps.base.address import parse_etcd
+from aps.base.errors import ApsError, UsageError
+from aps.base.machine import allow_many_connections
+from aps.base.processes import (
     GRACE_SECONDS,
     READY,
     SAVING_SECONDS,
@@ -28,7 +26,10 @@ from aps.processes import (
     start_servers,
     when_orphaned,
 )
-from aps.tasks import Tasks
+from aps.base.tasks import Tasks
+from aps.cli import server_options as option
+from aps.kernels.devices import expand
+from aps.spec import plugins
 
 if TYPE_CHECKING:
     from aps.server import Server

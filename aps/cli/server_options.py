@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from aps import limits
-from aps.address import Address, advertised
-from aps.errors import UsageError
+from aps.base import limits
+from aps.base.address import Address, advertised
+from aps.base.errors import UsageError
 from aps.kernels.devices import expand
 
 UNITS = "kmgt"

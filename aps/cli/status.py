@@ -8,9 +8,9 @@ import msgspec
 import typer
 import uvloop
 
-from aps import limits
-from aps.access import Access
-from aps.address import Where, parse
+from aps.base import limits
+from aps.base.access import Access
+from aps.base.address import Where, parse
 from aps.cli import job_options as option
 from aps.dashboard.launch import keyed
 

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 import uvloop
 
-from aps.access import Access
-from aps.address import parse, spelled
+from aps.base.access import Access
+from aps.base.address import parse, spelled
 from aps.cli import job_options as option
-from aps.errands import stop_job
+from aps.clientside.admin import stop_job
 
 
 def stop(

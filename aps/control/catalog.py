@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aps import limits
-from aps.errors import MismatchError, ProtocolError
+from aps.base import limits
+from aps.base.errors import MismatchError, ProtocolError
 from aps.protocol import messages as m
-from aps.rules import choose
+from aps.spec.rules import choose
 
 
 @dataclass

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aps.errors import MismatchError
-from aps.plan import Plan
+from aps.base.errors import MismatchError
 from aps.protocol import messages as m
 from aps.protocol.reports import Progress
+from aps.spec.plan import Plan
 
 
 @dataclass

@@ -3,12 +3,12 @@
 import itertools
 from dataclasses import dataclass
 
-from aps.consistency import Async, Consistency
+from aps.base.errors import MismatchError
 from aps.control.controller import Controller
-from aps.errors import MismatchError
-from aps.plan import Plan
 from aps.protocol import reports
 from aps.protocol.messages import Roster, Standing, Told
+from aps.spec.consistency import Async, Consistency
+from aps.spec.plan import Plan
 
 PLANS_KEPT = 16  # finished ones, for workers that have yet to hear so
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from aps.consistency import Consistency
 from aps.control import controller
 from aps.control.catalog import Entry
 from aps.control.controller import Controller
 from aps.control.group import Group, Member
 from aps.control.lead import Lead
 from aps.protocol import messages as m
+from aps.spec.consistency import Consistency
 
 RETURN_SECONDS = 5.0  # for clients to find a new lead, before they count as lost
 

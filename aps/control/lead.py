@@ -9,17 +9,17 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from aps import limits
-from aps.consistency import Async
+from aps.base import limits
+from aps.base.errors import ApsError, ProtocolError
 from aps.control.catalog import Catalog
 from aps.control.cuts import ALL, UNEVEN, Cuts
 from aps.control.group import Group, Member
 from aps.control.saves import SAVER, Saves
 from aps.control.waits import Waits
-from aps.errors import ApsError, ProtocolError
 from aps.protocol import messages as m
 from aps.protocol.job import evicted
 from aps.protocol.reports import Stall
+from aps.spec.consistency import Async
 
 GRACE_SECONDS = 0.5  # for a lost connection to come back, before the others go on without it
 LAST_CALL_SECONDS = 3.0  # for writes to end before a final checkpoint, or lose their sessions

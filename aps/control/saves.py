@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from aps.base.errors import CheckpointError
 from aps.control.cuts import ALL, Asker, Cuts
-from aps.errors import CheckpointError
 from aps.protocol import messages as m
 
 SAVER = 0  # in the place of a session, for the cut's asker

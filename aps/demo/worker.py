@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import uvloop
 
+from aps.base.errors import ApsError
 from aps.client import Client
 from aps.demo import model
-from aps.errors import ApsError
-from aps.optimizers import AdamW
 from aps.schedules import Cosine
 from aps.shards import split
+from aps.spec.optimizers import AdamW
 
 UPDATES = 3000  # by all workers together
 BATCH = 32

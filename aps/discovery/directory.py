@@ -3,9 +3,9 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from aps.address import Etcd, Place, Where
-from aps.errors import UnavailableError
-from aps.loops import LoopThread, ticks
+from aps.base.address import Etcd, Place, Where
+from aps.base.errors import UnavailableError
+from aps.base.loops import LoopThread, ticks
 
 if TYPE_CHECKING:
     from aps.discovery.registry import Registry

@@ -13,8 +13,8 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from aps.address import Etcd
-from aps.errors import AuthError, UnavailableError, UsageError
+from aps.base.address import Etcd
+from aps.base.errors import AuthError, UnavailableError, UsageError
 
 CALL = aiohttp.ClientTimeout(total=2)
 WATCH = aiohttp.ClientTimeout(connect=2, sock_read=10)  # a quiet stream may be a dead one

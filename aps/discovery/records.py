@@ -10,7 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from aps.address import parse_one
+from aps.base.address import parse_one
 
 
 class Node(Struct, frozen=True):

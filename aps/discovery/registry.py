@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from aps.address import Etcd, Place, parse_one
+from aps.base.address import Etcd, Place, parse_one
+from aps.base.errors import ApsError, UnavailableError
 from aps.discovery.gateway import Gateway, Json
 from aps.discovery.records import Ended, Node, Record
-from aps.errors import ApsError, UnavailableError
 
 log = logging.getLogger("aps")
 

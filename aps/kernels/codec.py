@@ -13,7 +13,7 @@ from numpy import float32, uint16, uint32
 from numpy.typing import NDArray
 
 from aps.kernels.jit import compiled, vector
-from aps.layout import HALVES, INTEGERS
+from aps.spec.layout import HALVES, INTEGERS
 
 Bits = NDArray[Any]
 

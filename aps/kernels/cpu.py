@@ -10,11 +10,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from aps import machine
+from aps.base import machine
+from aps.base.limits import LARGEST_BLOCK
 from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
 from aps.kernels.jit import compiled, inlined, prefetch, vector
 from aps.kernels.source import Variant, formula_source
-from aps.limits import LARGEST_BLOCK
 
 CACHE_LINE = 64
 AHEAD = 8  # rows, that a kernel asks memory for before it needs them

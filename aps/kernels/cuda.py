@@ -19,12 +19,12 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from aps.arrays.contexts import selected
-from aps.errors import UnavailableError
+from aps.base.errors import UnavailableError
+from aps.base.gpu_contexts import selected
+from aps.base.limits import BLOCK_BYTES, LARGEST_BLOCK
 from aps.kernels.base import Array, Backend, Kernel, Launch, Rows, Slot
 from aps.kernels.cuda_source import KERNEL_NAME, gather_source, transpile
 from aps.kernels.source import Variant
-from aps.limits import BLOCK_BYTES, LARGEST_BLOCK
 
 RING = 32  # written blocks on the device at once; past this, writes are held back
 THREADS = 256

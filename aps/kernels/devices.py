@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from aps.errors import UnavailableError, UsageError
+from aps.base.errors import UnavailableError, UsageError
 
 if TYPE_CHECKING:  # which loads numba
     from aps.kernels.base import Backend

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aps.errors import UsageError
-from aps.rules import FILLED_IN, Rule
+from aps.base.errors import UsageError
+from aps.spec.rules import FILLED_IN, Rule
 
 
 class Variant(NamedTuple):

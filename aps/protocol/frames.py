@@ -4,8 +4,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Protocol
 
-from aps import limits
-from aps.errors import ProtocolError
+from aps.base import limits
+from aps.base.errors import ProtocolError
 from aps.protocol import messages
 
 VERSION = 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aps.errors import EvictedError, MismatchError, UnavailableError
+from aps.base.errors import EvictedError, MismatchError, UnavailableError
 from aps.protocol.messages import Server
 
 

@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from aps import errors, limits
-from aps.consistency import Async, Consistency
-from aps.layout import Layout
-from aps.plan import Plan
+from aps.base import errors, limits
+from aps.base.stats import Effort
 from aps.protocol import reports
-from aps.rules import Hyper, RuleSpec
-from aps.stats import Effort
+from aps.spec.consistency import Async, Consistency
+from aps.spec.layout import Layout
+from aps.spec.plan import Plan
+from aps.spec.rules import Hyper, RuleSpec
 
 Name = Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, msgspec.Meta(ge=0)]

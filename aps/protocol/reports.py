@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from aps.consistency import Consistency
-from aps.stats import Effort
+from aps.base.stats import Effort
+from aps.spec.consistency import Consistency
 
 State = Literal["present", "lost", "left", "failed", "dead"]
 JOURNAL_BITS = 32  # of an entry's number. The rest tell one lead's journal from the next's.

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from aps.errors import MismatchError
+from aps.base.errors import MismatchError
 from aps.kernels.base import Array, Backend, Launch, Slot
 from aps.kernels.source import Variant
-from aps.layout import INTEGERS, Layout
-from aps.optimizers import Add, Assign
 from aps.protocol.messages import Terms
+from aps.spec.layout import INTEGERS, Layout
+from aps.spec.optimizers import Add, Assign
 from aps.store.cursor import PLAIN, Cursor
 from aps.store.dense import DenseShard, Update
 from aps.store.mark import Mark

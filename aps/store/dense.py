@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aps import packing
-from aps.errors import MismatchError, NonFiniteError
+from aps.base.errors import MismatchError, NonFiniteError
+from aps.base.limits import WINDOW
 from aps.kernels.base import Array, Backend, Launch, Slot
 from aps.kernels.source import Variant
-from aps.layout import Layout, gaps
-from aps.limits import WINDOW
-from aps.rules import Rule
+from aps.protocol import packing
 from aps.shards import Shard
+from aps.spec.layout import Layout, gaps
+from aps.spec.rules import Rule
 from aps.store.mark import Mark
 
 Deliver = Callable[[int, int, memoryview], None]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from aps.kernels.base import Backend, Launch, Slot
 from aps.kernels.source import Variant
-from aps.layout import Layout
+from aps.spec.layout import Layout
 from aps.store.dense import DenseShard
 
 

@@ -9,10 +9,10 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from aps.consistency import Sync
-from aps.errors import MismatchError
+from aps.base.errors import MismatchError
 from aps.protocol import messages as m
-from aps.rules import RuleSpec
+from aps.spec.consistency import Sync
+from aps.spec.rules import RuleSpec
 from aps.store import accumulator
 from aps.store.accumulator import Tally
 from aps.store.cursor import Cursor

@@ -4,7 +4,7 @@ Every write goes to every shard, if only as a skip. So a session's writes have t
 all of them, which is what a cut goes by.
 """
 
-from aps.errors import ApsError, ProtocolError
+from aps.base.errors import ApsError, ProtocolError
 from aps.kernels.base import Slot
 from aps.protocol.frames import ASSIGN, GRAD, MORE, SKIP
 from aps.store.cursor import Cursor

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aps.errors import ProtocolError
+from aps.base.errors import ProtocolError
+from aps.base.limits import WINDOW
 from aps.kernels.base import Array, Backend, Launch, Rows, Slot
 from aps.kernels.source import Variant
-from aps.layout import ID_BYTES, Layout
-from aps.limits import WINDOW
-from aps.optimizers import Assign
 from aps.protocol.messages import Scatter
-from aps.rules import Rule
+from aps.spec.layout import ID_BYTES, Layout
+from aps.spec.optimizers import Assign
+from aps.spec.rules import Rule
 from aps.store.dense import DenseShard, Run, Update
 from aps.store.mark import Mark
 

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from aps.errors import MismatchError, UsageError
-from aps.layout import INTEGERS, Layout
-from aps.optimizers import BUILT_IN
-from aps.rules import Hyper, Rule, RuleSpec, choose, matches
+from aps.base.errors import MismatchError, UsageError
+from aps.spec.layout import INTEGERS, Layout
+from aps.spec.optimizers import BUILT_IN
+from aps.spec.rules import Hyper, Rule, RuleSpec, choose, matches
 
 
 class Rulebook:

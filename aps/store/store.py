@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from aps.consistency import Bounded, Sync
-from aps.errors import LimitError, MismatchError, ProtocolError
+from aps.base.errors import LimitError, MismatchError, ProtocolError
 from aps.kernels.base import Backend
 from aps.kernels.source import Variant
-from aps.layout import INTEGERS, Layout
 from aps.protocol import messages as m
-from aps.rules import Rule
+from aps.spec.consistency import Bounded, Sync
+from aps.spec.layout import INTEGERS, Layout
+from aps.spec.rules import Rule
 from aps.store import accumulator, elastic, rows
 from aps.store.cursor import Cursor
 from aps.store.cut import Cut

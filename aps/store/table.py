@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from aps.consistency import Async, Bounded, Sync
-from aps.errors import ApsError, ProtocolError
+from aps.base.errors import ApsError, ProtocolError
+from aps.base.limits import WEIGHTS
 from aps.kernels.base import Backend, Slot
-from aps.layout import INTEGERS
-from aps.limits import WEIGHTS
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
-from aps.rules import Rule
+from aps.spec.consistency import Async, Bounded, Sync
+from aps.spec.layout import INTEGERS
+from aps.spec.rules import Rule
 from aps.store.accumulator import Accumulator
 from aps.store.cursor import Cursor
 from aps.store.dense import DenseShard

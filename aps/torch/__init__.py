@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from aps.algorithms import Algorithm, Downpour
+from aps.spec.algorithms import Algorithm, Downpour
 from aps.torch.client import Client
 from aps.torch.modules import Embedding, EmbeddingBag
 

@@ -6,7 +6,7 @@ Otherwise each keeps its own, and the job has the latest that any has sent.
 
 import logging
 
-from aps.binding import Work
+from aps.clientside.binding import Work
 from aps.protocol.frames import ASSIGN
 from aps.torch.inventory import first_non_finite
 from aps.torch.tables import Tables

@@ -9,8 +9,18 @@ from typing import Any, NoReturn, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from aps import blocking, options
-from aps.algorithms import (
+from aps import blocking
+from aps.base.errors import EvictedError, NonFiniteError, StoppedError, UsageError
+from aps.base.loops import everyone
+from aps.blocking.facade import Facade
+from aps.clientside import options
+from aps.clientside.binding import Binding, Work
+from aps.clientside.membership import Membership
+from aps.clientside.participant import Participant
+from aps.clientside.session import Session
+from aps.clientside.snapshots import change_after
+from aps.protocol.frames import ASSIGN
+from aps.spec.algorithms import (
     EASGD,
     Algorithm,
     Averaging,
@@ -20,18 +30,9 @@ from aps.algorithms import (
     require_algorithm,
     streams,
 )
-from aps.binding import Binding, Work
-from aps.blocking.facade import Facade
-from aps.consistency import Async, Bounded, Consistency, Sync
-from aps.errors import EvictedError, NonFiniteError, StoppedError, UsageError
-from aps.loops import everyone
-from aps.membership import Membership
-from aps.optimizers import Add
-from aps.participant import Participant
-from aps.protocol.frames import ASSIGN
-from aps.rules import Rule
-from aps.session import Session
-from aps.snapshots import change_after
+from aps.spec.consistency import Async, Bounded, Consistency, Sync
+from aps.spec.optimizers import Add
+from aps.spec.rules import Rule
 from aps.torch import groups
 from aps.torch.embeddings import Embeddings
 from aps.torch.inventory import Inventory, first_non_finite

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from aps.base.errors import UsageError
+from aps.clientside.keys.ring import Keyring
+from aps.clientside.keys.selection import Selection
+from aps.clientside.membership import Membership
 from aps.coq import Operation
-from aps.errors import UsageError
-from aps.keys.ring import Keyring
-from aps.keys.selection import Selection
-from aps.membership import Membership
 from aps.protocol.frames import ASSIGN, GRAD
 from aps.protocol.messages import Terms
-from aps.rules import Rule
+from aps.spec.rules import Rule
 from aps.torch import groups
 from aps.torch.inventory import dtype_of, path, unwrapped
 from aps.torch.modules import Rows

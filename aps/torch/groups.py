@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from aps.errors import UsageError
-from aps.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
-from aps.rules import Rule
+from aps.base.errors import UsageError
+from aps.spec.optimizers import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
+from aps.spec.rules import Rule
 
 RULES = {
     getattr(torch.optim, rule.__name__): rule

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from aps.errors import MismatchError, UsageError
-from aps.layout import Layout
+from aps.base.errors import MismatchError, UsageError
+from aps.spec.layout import Layout
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

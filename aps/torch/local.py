@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from aps.algorithms import Algorithm, Averaging
-from aps.binding import Work
-from aps.cadence import Cadence
-from aps.consistency import Sync
-from aps.loops import everyone
+from aps.base.loops import everyone
+from aps.clientside.binding import Work
+from aps.clientside.local_steps import Cadence
+from aps.spec.algorithms import Algorithm, Averaging
+from aps.spec.consistency import Sync
 from aps.stepper import cadence
 from aps.torch.buffers import share_buffers
 from aps.torch.part import Part

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from aps import limits
-from aps.errors import UsageError
-from aps.keys.selection import scatter
-from aps.layout import ANCHOR
-from aps.rules import Rule
+from aps.base import limits
+from aps.base.errors import UsageError
+from aps.clientside.keys.selection import scatter
+from aps.spec.layout import ANCHOR
+from aps.spec.rules import Rule
 
 
 class Source(Protocol):

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from aps.arrays.buffer import Buffer
 from aps.arrays.shared import zeros
+from aps.base.errors import UsageError
 from aps.coq import Operation
-from aps.errors import UsageError
 from aps.protocol import messages as m
 from aps.torch.buffers import share_buffers
 from aps.torch.part import Part

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from aps.arrays.adopt import Sides
 from aps.arrays.buffer import Buffer
-from aps.binding import Binding, Work
+from aps.clientside.binding import Binding, Work
+from aps.clientside.membership import Membership
+from aps.clientside.session import Session
+from aps.clientside.transfer import Write
 from aps.coq import Operation
-from aps.lane import Write
-from aps.membership import Membership
 from aps.protocol import messages as m
-from aps.session import Session
 from aps.torch.inventory import as_bytes
 
 

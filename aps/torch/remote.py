@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from aps.consistency import Sync
-from aps.errors import NonFiniteError
-from aps.lane import Write
+from aps.base.errors import NonFiniteError
+from aps.clientside.transfer import Write
 from aps.protocol import messages as m
 from aps.protocol.frames import GRAD
-from aps.rules import Rule
+from aps.spec.consistency import Sync
+from aps.spec.rules import Rule
 from aps.torch import groups
 from aps.torch.buffers import share_buffers
 from aps.torch.inventory import first_non_finite

@@ -15,11 +15,11 @@ from collections.abc import Collection, Iterator
 import torch
 from msgspec.structs import replace
 
-from aps.binding import Work
-from aps.membership import Membership
+from aps.clientside.binding import Work
+from aps.clientside.membership import Membership
+from aps.clientside.session import Session
 from aps.protocol import messages as m
-from aps.rules import Optimizer, patterns
-from aps.session import Session
+from aps.spec.rules import Optimizer, patterns
 from aps.torch.inventory import Inventory, dtype_of
 from aps.torch.part import Part
 

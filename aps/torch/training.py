@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from aps.binding import Work
-from aps.errors import UsageError
+from aps.base.errors import UsageError
+from aps.clientside.binding import Work
 from aps.torch import groups
 from aps.torch.tables import Tables
 

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
-from aps.access import Access
-from aps.address import Place
-from aps.errors import ApsError, ProtocolError, StoppedError
+from aps.base.access import Access
+from aps.base.address import Place
+from aps.base.errors import ApsError, ProtocolError, StoppedError
 from aps.protocol import frames
 from aps.protocol.messages import Heartbeat, Hello, Message, Refusal, Stopped
 from aps.transport.lasting import Lasting

@@ -5,10 +5,10 @@ import contextlib
 import socket
 from functools import partial
 
-from aps.access import Access
-from aps.address import Address, is_loopback
 from aps.arrays.shared import SUPPORTED
-from aps.errors import UnavailableError
+from aps.base.access import Access
+from aps.base.address import Address, is_loopback
+from aps.base.errors import UnavailableError
 from aps.transport import shm, tcp, tls
 from aps.transport.stream import Opener
 

@@ -12,12 +12,12 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from aps import limits
-from aps.access import Access, proof
-from aps.address import Address, Place
-from aps.errors import ApsError, AuthError, ProtocolError, UnavailableError, _SharingError
-from aps.loops import patience
-from aps.machine import lack_of_descriptors
+from aps.base import limits
+from aps.base.access import Access, proof
+from aps.base.address import Address, Place
+from aps.base.errors import ApsError, AuthError, ProtocolError, UnavailableError, _SharingError
+from aps.base.loops import patience
+from aps.base.machine import lack_of_descriptors
 from aps.protocol.frames import PING, Header
 from aps.protocol.job import restarted
 from aps.protocol.messages import Challenge, Hello, Message, Proof, Refusal, Welcome

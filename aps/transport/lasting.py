@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from aps.access import Access
-from aps.address import Address, Place
-from aps.errors import ApsError, _SharingError
-from aps.loops import ticks
+from aps.base.access import Access
+from aps.base.address import Address, Place
+from aps.base.errors import ApsError, _SharingError
+from aps.base.loops import ticks
+from aps.base.tasks import Tasks
 from aps.protocol.messages import Hello, Welcome
-from aps.tasks import Tasks
 from aps.transport.dial import dial, give_up_sharing
 from aps.transport.stream import Handler, Stream
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from aps import limits
-from aps.address import Address, parse_host
 from aps.arrays.shared import SUPPORTED
-from aps.errors import UnavailableError
-from aps.machine import lack_of_descriptors
+from aps.base import limits
+from aps.base.address import Address, parse_host
+from aps.base.errors import UnavailableError
+from aps.base.machine import lack_of_descriptors
 from aps.protocol import frames
 from aps.protocol.messages import Refusal
 from aps.transport import shm, tls

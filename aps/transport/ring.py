@@ -7,7 +7,7 @@ It costs no system call, and whatever the number is, it can spoil only this conn
 import mmap
 from collections import deque
 
-from aps.limits import LARGEST_BLOCK
+from aps.base.limits import LARGEST_BLOCK
 
 SLOTS = 4
 RING_BYTES = SLOTS * LARGEST_BLOCK + mmap.PAGESIZE  # only what has been used takes any memory

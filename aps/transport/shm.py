@@ -18,10 +18,10 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aps import libc
-from aps.address import Address
 from aps.arrays.shared import arena, sealed
-from aps.errors import ProtocolError, _SharingError
+from aps.base import libc
+from aps.base.address import Address
+from aps.base.errors import ProtocolError, _SharingError
 from aps.protocol.frames import HEADER, MAPPED, NUDGE, RINGED, ROOM, Header, pack
 from aps.transport.ring import RING_BYTES, Reader, Writer
 from aps.transport.stream import SMALL, Handler, Stream

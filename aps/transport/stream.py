@@ -17,8 +17,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from aps import limits
-from aps.errors import ApsError, ProtocolError
+from aps.base import limits
+from aps.base.errors import ApsError, ProtocolError
 from aps.protocol import frames
 from aps.protocol.frames import Header
 from aps.protocol.messages import Message, Refusal

@@ -6,8 +6,8 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from aps import limits
-from aps.address import Address
+from aps.base import limits
+from aps.base.address import Address
 from aps.protocol.frames import PAD, pack
 from aps.transport.stream import SMALL, Handler, Stream
 

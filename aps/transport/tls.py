@@ -6,8 +6,8 @@ import socket
 import ssl
 from collections.abc import Sequence
 
-from aps.address import Address
-from aps.errors import AuthError
+from aps.base.address import Address
+from aps.base.errors import AuthError
 from aps.protocol import frames
 from aps.protocol.messages import Refusal
 

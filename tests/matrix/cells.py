@@ -10,21 +10,26 @@ TEST_TOOLS = (
 )  # fmt: skip
 
 # No file in these three groups imports an extra. The demo is in test_platforms.py.
-EVERYWHERE = "test_platforms.py", "test_readme.py", "test_frames.py", "test_shm.py"
-OF_PYTHON = "test_access.py", "test_blocking.py"
+EVERYWHERE = (
+    "base/test_platforms.py",
+    "manual/test_readme.py",
+    "protocol/test_frames.py",
+    "transport/test_shm.py",
+)
+OF_PYTHON = "base/test_access.py", "test_blocking.py"
 OF_LIBRARIES = (
-    "test_checkpoint_faults.py",
-    "test_cli.py",
-    "test_dashboard.py",
-    "test_etcd.py::test_servers_take_shards_then_backups_then_wait_and_all_stop",
+    "serverside/test_checkpoint_faults.py",
+    "cli/test_cli.py",
+    "dashboard/test_dashboard.py",
+    "discovery/test_etcd.py::test_servers_take_shards_then_backups_then_wait_and_all_stop",
 )
 OF_EXTRA = {
-    "torch": ("test_torch.py",),
-    "ray": ("test_launchers.py::test_servers_as_ray_actors",),
-    "cuda12": ("test_kernels.py",),
-    "cuda13": ("test_kernels.py",),
+    "torch": ("torch/test_torch.py",),
+    "ray": ("launch/test_launchers.py::test_servers_as_ray_actors",),
+    "cuda12": ("kernels/test_kernels.py",),
+    "cuda13": ("kernels/test_kernels.py",),
 }
-NEEDS_TORCH = "test_readme.py::test_a_program_of_the_readme[PyTorch]"
+NEEDS_TORCH = "manual/test_readme.py::test_a_program_of_the_readme[PyTorch]"
 
 
 class Cell(NamedTuple):

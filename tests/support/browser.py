@@ -6,7 +6,7 @@ import subprocess
 
 from playwright.async_api import async_playwright
 
-from aps.processes import python
+from aps.base.processes import python
 from tests.support.jobs import MOMENT
 from tests.support.tools import program
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 
 import aps
-from aps.processes import python, start_servers
+from aps.base.processes import python, start_servers
 from tests.support.jobs import ones, zeros
 
 

@@ -8,10 +8,10 @@ import signal
 import subprocess
 
 import aps
-from aps.address import parse
+from aps.base.address import parse
+from aps.base.processes import start_servers
 from aps.discovery.gateway import Gateway
 from aps.discovery.registry import Registry
-from aps.processes import start_servers
 from tests.support.jobs import eventually, free_port
 from tests.support.tools import program
 

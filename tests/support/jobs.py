@@ -10,11 +10,11 @@ import time
 import numpy as np
 
 import aps
-from aps.access import Access
-from aps.address import Place, parse
-from aps.errands import ask_once
-from aps.limits import BLOCK_BYTES
-from aps.loops import LoopThread
+from aps.base.access import Access
+from aps.base.address import Place, parse
+from aps.base.limits import BLOCK_BYTES
+from aps.base.loops import LoopThread
+from aps.clientside.admin import ask_once
 from aps.protocol.messages import Survey
 from aps.server import Server
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aps.address import parse
+from aps.base.address import parse
 from tests.support.jobs import eventually
 
 

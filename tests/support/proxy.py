@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 
-from aps.address import parse_one
+from aps.base.address import parse_one
 from aps.protocol import frames
 from aps.transport import shm, tls
 from tests.support.jobs import Road

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 
-from aps.address import parse_one
+from aps.base.address import parse_one
 from aps.protocol import frames, messages
 from aps.transport.shm import door
 from tests.support.jobs import MOMENT

@@ -19,7 +19,7 @@ from tests.support.fake_cuda.runtime import Gpus
 def machine(monkeypatch):
     """New GPUs, whose driver is the one that aps asks about contexts."""
     gpus = Gpus()
-    monkeypatch.setattr("aps.arrays.contexts._driver", gpus.driver)
+    monkeypatch.setattr("aps.base.gpu_contexts._driver", gpus.driver)
     return gpus
 
 

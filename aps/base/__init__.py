@@ -1,0 +1,1 @@
+"""What knows nothing of tables: errors, limits, addresses, loops and processes."""

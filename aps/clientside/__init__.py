@@ -1,0 +1,1 @@
+"""The client's engine, behind `aps.Client`, `aps.KVStore` and the adapters."""

@@ -1,0 +1,159 @@
+"""Making a list of servers one job. The first client to come does it, from a checkpoint if any."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from aps.base.errors import CheckpointError, MismatchError, UnavailableError, UsageError
+from aps.base.loops import everyone
+from aps.protocol import messages as m
+from aps.protocol.job import in_one_place, mismatch, require_same, restarted
+from aps.transport.channel import Channel
+
+Job = tuple[m.Server, ...]
+
+
+async def found(
+    channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
+) -> tuple[Job, m.Founding]:
+    """A client that has been in a job brings its servers and its identity, and joins no other."""
+    job = tuple(m.Server(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
+    _require_distinct(job)
+    stale = [c for c in channels if c.welcome.job and _instances(c.welcome.job) != _instances(job)]
+    for channel in stale:
+        if not _restarted_in_place(channel, job, discovered):
+            require_same(channel.welcome.job, job)
+    await everyone(_require_replaced_gone(channel, job, discovered) for channel in stale)
+    if current := [c for c in channels if c.welcome.job and c not in stale]:
+        founding, stale = m.Founding(current[0].welcome.identity), []  # another client was first
+    else:
+        founding = replace(await _choose(channels), saves=any(c.welcome.saves for c in channels))
+    for before, was in [(known, identity), *((c.welcome.job, c.welcome.identity) for c in stale)]:
+        if was and (was != founding.identity or (stale and not founding.restored)):
+            changed = (new for new in job if new.instance not in _instances(before))
+            raise restarted(next(changed, job[0]).address)
+    if stale:
+        loss = "a server had restarted, so the writes after that checkpoint are lost"
+        founding = replace(founding, loss="; ".join(filter(None, [founding.loss, loss])))
+        await everyone(channel.ask(m.Reset(channel.welcome.job)) for channel in stale)
+    return job, await _bind(channels, job, founding, fresh=len(current) < len(channels))
+
+
+async def _bind(
+    channels: Sequence[Channel], job: Job, founding: m.Founding, *, fresh: bool
+) -> m.Founding:
+    async def request(founding: m.Founding) -> m.Bind:
+        numbers = founding.restored, founding.mended_from
+        texts = [await _recall(channels, n) if fresh and n else b"" for n in numbers]
+        return m.Bind(job, channels[0].welcome.address, founding, *texts)
+
+    # Clients that disagree meet at this one server, and the loser has then bound no other.
+    arbiter = min(channels, key=lambda channel: channel.welcome.instance)
+    bind = await request(founding)
+    if (settled := await arbiter.expect(bind, m.Founding)) != founding:
+        bind = await request(settled)
+    await everyone(channel.ask(bind) for channel in channels)
+    return settled
+
+
+async def _choose(channels: Sequence[Channel]) -> m.Founding:
+    """The newest checkpoint that every server can restore its part of."""
+    lead = channels[0].welcome
+    shelves = await everyone(channel.expect(m.Browse(), m.Shelf) for channel in channels)
+    jobs = {
+        s.checkpoints[max(s.checkpoints)]: c
+        for c, s in zip(channels, shelves, strict=True)
+        if s.checkpoints
+    }
+    if len(jobs) > 1:
+        raise CheckpointError(
+            f"the folders of {' and '.join(str(c.address) for c in jobs.values())} hold different "
+            "jobs' checkpoints; give these servers the folders of one job"
+        )
+    highest = max(shelf.highest for shelf in shelves)
+    faults = {number: text for shelf in shelves for number, text in shelf.damage.items()}
+    groups = {number: found for shelf in shelves for number, found in shelf.groups.items()}
+    if newest := await _first_usable(channels, sorted(groups, reverse=True), faults):
+        founding = m.Founding(next(iter(jobs)), lead.label, newest, highest)
+        spoilt = {group: flaw for group, flaw in groups[newest].items() if flaw}
+        sound = [n for n in groups if spoilt and all(groups[n].get(g) == "" for g in spoilt)]
+        earlier = await _first_usable(
+            channels, sorted((n for n in sound if n < newest), reverse=True), faults
+        )
+        notes = list(spoilt.values())
+        if earlier and len(spoilt) == len(groups[newest]):
+            founding, faults[newest], notes = replace(founding, restored=earlier), notes[0], []
+        elif earlier:
+            founding = replace(founding, mended=tuple(spoilt), mended_from=earlier)
+            notes = [f"{flaw}, so {g!r} is from checkpoint {earlier}" for g, flaw in spoilt.items()]
+        later = _listed({n: fault for n, fault in faults.items() if n > founding.restored})
+        return replace(founding, loss="; ".join(filter(None, [*notes, later])))
+    if faults:
+        raise CheckpointError(
+            f"these servers can't restore their job: {_listed(faults)}. Give them one shared "
+            "folder, or list as many as saved it, in the same order and with their own folders"
+        )
+    return m.Founding(lead.instance, lead.label, 0, highest)
+
+
+async def _first_usable(
+    channels: Sequence[Channel], numbers: Sequence[int], faults: dict[int, str]
+) -> int:
+    """Or 0. What is wrong with those before it is added to `faults`."""
+    for number in numbers:
+        try:
+            text = await _recall(channels, number)
+            await everyone(c.ask(m.Vouch(text, i, len(channels))) for i, c in enumerate(channels))
+        except CheckpointError as error:
+            faults[number] = str(error)
+        else:
+            return number
+    return 0
+
+
+async def _recall(channels: Sequence[Channel], number: int) -> bytes:
+    """Any server's manifest will do, since none is written until every file is synced."""
+    for channel in channels:
+        if text := (await channel.expect(m.Manifest(number), m.Manifest)).text:
+            return text
+    raise CheckpointError(f"no server has the manifest of checkpoint {number}")
+
+
+def _listed(faults: dict[int, str]) -> str:
+    ordered = sorted(faults.items(), reverse=True)
+    return "; ".join(f"checkpoint {number} can't be used ({fault})" for number, fault in ordered)
+
+
+def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
+    """Does the list differ from its job only by restarts? Any other is the client's mistake."""
+    before = survivor.welcome.job
+    return len(before) == len(job) and all(
+        old.instance == new.instance
+        or (new.instance not in _instances(before) and (discovered or in_one_place(old, new)))
+        for old, new in zip(before, job, strict=True)
+    )
+
+
+async def _require_replaced_gone(survivor: Channel, job: Job, discovered: bool) -> None:
+    """A healthy job must not go back to a checkpoint for an empty server that poses as its own."""
+    before = survivor.welcome.job
+    try:
+        await survivor.ask(m.Missing(tuple(set(_instances(before)) - set(_instances(job)))))
+    except MismatchError as error:
+        if not discovered:
+            raise mismatch(before, job) from None
+        raise UnavailableError(
+            f"{error}, but etcd names an empty one in its place; try again when that server "
+            "has put etcd right, or if it is gone, run `aps stop --force` and start again"
+        ) from None
+
+
+def _instances(job: Job) -> list[int]:
+    return [server.instance for server in job]
+
+
+def _require_distinct(job: Job) -> None:
+    named: dict[int, m.Server] = {}
+    for server in job:
+        if (twin := named.setdefault(server.instance, server)) is not server:
+            raise UsageError(f"{twin.address} and {server.address} are one server; list it once")

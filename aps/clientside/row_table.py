@@ -1,0 +1,99 @@
+"""A table of rows as one session sees it. Row r is row r // S of server r % S."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aps.arrays.buffer import Buffer
+from aps.arrays.host import Tensor, on_host
+from aps.arrays.ids import Distinct, Ids
+from aps.base.errors import NonFiniteError
+from aps.clientside.row_transfer import Batch, RowLane, RowRead, RowWrite
+from aps.clientside.table import RemoteTable
+from aps.clientside.transfer import Lane
+from aps.coq import Job, Operation
+from aps.protocol import messages as m
+from aps.protocol.frames import GRAD
+
+
+class RemoteRows(RemoteTable):
+    """Its `Buffer`s each have one tensor, with a row for each id."""
+
+    lane = RowLane
+    _filled: tuple[Job, ...] = ()  # the end of the last pull, whose array a write may be from
+
+    async def fill(self) -> None:
+        """Have the servers give every row its first values, and then open the table to others."""
+        monitor = self.session.monitor
+        await self.session.call(monitor.ask_all(m.Fill(self.id)))
+        await self.session.call(monitor.decide(m.Initialised(self.id)))
+
+    def write_rows(self, operation: Operation, ids: Ids, write: RowWrite, check: bool) -> None:
+        self._queue.meter.writes[self._attached.table] += 1
+        sort = self._when_settled(write.source, partial(self._sort, ids, write, check))
+        earlier = [*self._filled, *(job for lane in self._lanes for job in lane.tail)]
+        gate = (self._queue.put(sort, operation, earlier),)
+        for lane in self._lanes:
+            lane.queue_write(operation, write, gate)
+
+    def pull_rows(self, operation: Operation, ids: Ids, target: Buffer) -> None:
+        distinct, layout = self._distinct(ids), self.layout
+        found = np.empty((distinct.size, layout.width), layout.element)
+        read = RowRead(target, batches=self._batches(distinct, found))
+        for lane in self._lanes:
+            lane.queue_read(operation, read, ())
+        spread = self._when_settled(target, partial(_spread, read, distinct, found))
+        earlier = [*self._filled, *(lane.tail[-1] for lane in self._lanes)]
+        self._filled = (self._queue.put(spread, operation, earlier),)
+        operation.on_cancel.append(partial(self._cancel, read))
+
+    async def _when_settled(self, buffer: Buffer, work: Callable[[], None]) -> None:
+        if buffer.sides:
+            await self._settle(buffer)
+        work()
+
+    def _sort(self, ids: Ids, write: RowWrite, check_finite: bool) -> None:
+        distinct, layout = self._distinct(ids), self.layout
+        given = np.frombuffer(_only(write.source).read(0, ids.size * layout.width), layout.element)
+        given = given.reshape(ids.size, layout.width)
+        values = distinct.sums(given, layout.master) if write.kind == GRAD else distinct.last(given)
+        if check_finite and not on_host(values).finite():
+            raise NonFiniteError(
+                f"the rows for table {write.source.table!r} hold NaN or infinity, or a repeated "
+                "id's sum overflows, so nothing was sent; skip this step, or lower the "
+                "learning rate"
+            )
+        write.batches, write.refused = self._batches(distinct, values), False
+
+    def _distinct(self, ids: Ids) -> Distinct:
+        return Distinct(ids.reshape(-1), len(self.session.links), self.layout.shapes[0][0])
+
+    def _batches(self, distinct: Distinct, values: NDArray[Any]) -> dict[Lane, list[Batch]]:
+        batches = {}
+        for lane, (rows, start) in zip(self._lanes, distinct.by_server(), strict=False):
+            ours, count = (
+                values[start : start + rows.size],
+                -(-rows.size // self.layout.rows_per_block),
+            )
+            stride = math.ceil(rows.size / count) if count else 1  # blocks of like size
+            spans = (slice(at, at + stride) for at in range(0, rows.size, stride))
+            batches[lane] = [(rows[span], ours[span]) for span in spans]
+        return batches
+
+
+def _spread(read: RowRead, distinct: Distinct, found: NDArray[Any]) -> None:
+    if read.target:
+        tensor = _only(read.target)
+        view = tensor.landing(0, size := math.prod(tensor.shape))
+        distinct.spread(found, np.frombuffer(view, found.dtype).reshape(-1, found.shape[1]))
+        tensor.landed(0, size, view)
+
+
+def _only(buffer: Buffer) -> Tensor:
+    [tensor] = buffer.tensors
+    assert tensor
+    return tensor

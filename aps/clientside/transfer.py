@@ -1,0 +1,281 @@
+"""One table's transfers to and from one shard: the coroutines that the queue runs.
+
+A lane has at most one write under way, and one read, which follows that write block by block.
+The caller's buffer is the only copy of a write, and stays ours until the server's cursor has
+passed its end. So after a hold or a reconnect, the lane just goes back to the cursor.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from aps.arrays.buffer import Buffer
+from aps.base.errors import EvictedError, NonFiniteError, ProtocolError
+from aps.base.limits import WINDOW
+from aps.clientside.data_link import Link
+from aps.clientside.residual import Feedback
+from aps.clientside.window import Window
+from aps.coq import CoQueue, Job, Operation, Signal, turn
+from aps.protocol import frames, packing
+from aps.protocol.frames import EXCHANGE, GRAD, LIVE, MANNER, SKIP, pack
+from aps.protocol.messages import Refused, Terms
+from aps.shards import Shard
+from aps.spec.layout import Layout
+from aps.transport.stream import Stream
+
+
+class Fragment(NamedTuple):
+    """One in every `stride` of a table's blocks, which all its shards number as one list."""
+
+    first: int
+    stride: int
+
+
+@dataclass(slots=True)
+class Write:
+    kind: int
+    source: Buffer
+    owed: bool = False  # to a round: if it is refused, the others must be told to go on
+    terms: Terms | None = None  # each lane fills in the table, the sequence and what is absent
+    refused: bool = False
+    seen: int | None = None  # the version that it was worked out from, if not the last pulled
+    fragment: Fragment | None = None  # the other blocks are skipped
+
+    @property
+    def is_gradient(self) -> bool:
+        """Or else it is weights, which are never compressed."""
+        return self.kind == GRAD and (not self.terms or self.terms.weight is None)
+
+
+@dataclass(slots=True)
+class Read:
+    target: Buffer | None  # None once it is cancelled
+    source: int = LIVE
+    halved: bool = False  # it travels as bfloat16
+    fragment: Fragment | None = None
+
+
+class Lane:
+    def __init__(self, link: Link, queue: CoQueue, layout: Layout, shard: Shard) -> None:
+        self.link = link
+        self.table = 0  # its number, which the lead gives
+        self.before = 0  # blocks, in the shards ahead of this one
+        self.feedback: Feedback | None = None  # if gradients are compressed
+        self.version = 0  # the least of the blocks', at the last pull
+        self.staleness = 0
+        self.tail: tuple[Job, ...] = ()  # what the next write must wait for
+        self._before_read: tuple[Job, ...] = ()  # and the next read
+        self._queue = queue
+        self.blocks = blocks = [] if layout.by_row else layout.blocks(shard)
+        self._pieces = [layout.pieces(start, stop) for start, stop in blocks]
+        self._lengths = [(stop - start) * layout.itemsize for start, stop in blocks]
+
+        self._sequence = 0  # of the latest write begun
+        self._next = 0  # its next block to send
+        self._cursor = (1, 0)  # the server's
+        self._credit = 0
+        self._window = Window(WINDOW // (1 if layout.by_row else layout.block_scale(shard)))
+        self._refused: Refused | None = None
+        self._acknowledged = Signal(queue)
+        self._unseen = 0  # version - sequence at the last pull: updates that weren't ours
+
+        self._reading: Read | None = None
+        self._ticket = 0  # tells its blocks from those of a read that was cancelled
+        self._pulled = 0  # its next block
+        self._oldest = 0  # the least version so far
+        self._stage: list[memoryview] | None = None  # of the block that is arriving, if wanted
+        self._arrived = Signal(queue)
+
+    def queue_write(self, operation: Operation, write: Write, gate: tuple[Job, ...]) -> None:
+        self._before_read = gate or self.tail
+        self.tail = (self._queue.put(self._write(write), operation, self._before_read),)
+
+    def queue_read(self, operation: Operation, read: Read, gate: tuple[Job, ...]) -> None:
+        # However urgent it is, it must not start before the write that it follows has.
+        priority = operation.priority
+        if self.tail and not self.tail[0].done:
+            priority = min(priority, self.tail[0].priority)
+        work = self._read(read, operation.priority)
+        job = self._queue.put(work, operation, self._before_read + gate, priority)
+        self.tail, self._before_read = (*self.tail[:1], job), (job,)
+
+    def forget(self, read: Read) -> None:
+        """End a cancelled read, and stop its block from landing any further."""
+        if self._reading is read:
+            if self.link.arriving is self and self.link.stream:
+                self.link.stream.parser.discard()
+            self._reading = self._stage = None
+            self._arrived.fire()
+
+    def numbers(self, fragment: Fragment | None) -> range:
+        """Of this shard's blocks that are in the fragment."""
+        first, stride = fragment or (0, 1)
+        return range((first - self.before) % stride, len(self.blocks), stride)
+
+    def saw(self, version: int) -> None:
+        """Note that the caller has this version, which follows all our writes so far."""
+        self.version, self._unseen = version, version - self._sequence
+
+    async def _write(self, write: Write) -> None:
+        if write.refused and not write.owed:
+            return
+        self._sequence = sequence = self._sequence + 1
+        self._next, link, blocks, window = 0, self.link, self._blocks(write), self._window
+        # The server keeps only a window of replies, so an exchange waits for them to arrive.
+        answered = write.kind == EXCHANGE and not write.refused
+        if answered:
+            self._pulled = 0
+        while self._cursor[0] <= sequence:
+            block, stream = max(self._next, self._cursor[1]), link.stream
+            if (
+                block >= blocks
+                or (ahead := block - self._cursor[1]) >= self._credit
+                or ahead >= window.size
+                or (answered and block >= self._pulled + window.least)
+            ):
+                await self._acknowledged
+            elif not stream or stream.blocked:
+                await link.writable
+                link.offer_room()
+            else:
+                self._send(stream, write, block)
+                if blocks > window.least:
+                    window.on_send(block, self._cursor[1])
+                await (turn() if self._next < blocks else self._acknowledged)
+        if self._refused and self._refused.sequence == sequence:
+            error = self._refused.refusal.error(link.address)
+            if self.feedback and not isinstance(error, NonFiniteError):
+                self.feedback.forget()  # or part of a refused gradient would follow later
+            raise error
+
+    def _blocks(self, write: Write) -> int:
+        return len(self._lengths)
+
+    def _announce(self, stream: Stream, write: Write, block: int, absent: frozenset[int]) -> int:
+        """Do what goes before each block. Returns the version for its header."""
+        if not self._next and (absent or write.terms):
+            where = {"table": self.table, "sequence": self._sequence, "absent": absent}
+            stream.write(frames.message(replace(write.terms or Terms(), **where)))
+        self._next = block + 1
+        if write.seen is not None:
+            return write.seen
+        # What this write would meet if nobody else had written since our pull
+        return max(self._unseen + self._sequence - 1, 0)
+
+    def _send(self, stream: Stream, write: Write, block: int) -> None:
+        table, sequence, pieces = self.table, self._sequence, self._pieces[block]
+        absent = frozenset[int]() if write.refused else write.source.absent
+        seen, feedback = self._announce(stream, write, block, absent), self.feedback
+        if (
+            write.refused
+            or (absent and all(piece.tensor in absent for piece in pieces))
+            or (write.fragment and block not in self.numbers(write.fragment))
+        ):
+            stream.write(pack(SKIP, 0, table, sequence, block, 0, seen))
+            return
+        if (
+            feedback
+            and write.is_gradient
+            and (packed := feedback.pack(block, write.source, pieces))
+        ):
+            header = pack(GRAD, feedback.form, table, sequence, block, len(packed), seen)
+            stream.push(header, [memoryview(packed)], len(packed), False)
+            stream.flush()  # however small it is, since the next takes a while to pack
+            return
+        length = self._lengths[block]
+        header = pack(write.kind, 0, table, sequence, block, length, seen)
+        stream.push(header, write.source.read(pieces), length, not (absent or write.source.staged))
+
+    def _begin_read(self, read: Read, first: int) -> None:
+        self._reading, self._pulled, self._ticket = read, first, (self._ticket + 1) % 2**32
+        self._oldest = 2**64
+
+    async def _read(self, read: Read, priority: int) -> None:
+        first, manner = 0, b""
+        if read.fragment or read.halved:
+            numbers = self.numbers(read.fragment)
+            first, manner = numbers.start, MANNER.pack(numbers.step, read.halved)
+        if not read.target or first >= len(self._lengths):
+            return
+        self._begin_read(read, first)
+        asked, link = None, self.link
+        while self._pulled < len(self._lengths):
+            if not read.target:
+                return
+            if not link.stream or not self.table:
+                await self._acknowledged
+                continue
+            if link.stream is not asked:
+                asked = link.stream
+                where = self.table, self._sequence, self._pulled
+                asked.write(frames.pull(*where, priority, self._ticket, read.source, manner))
+            await self._arrived
+        self._reading = None
+        self.saw(self._oldest)
+
+    def on_ack(self, sequence: int, block: int, credit: int, staleness: int) -> None:
+        if (sequence, block) != self._cursor:
+            if (sequence, block) < self._cursor:  # a backup has had to take over with no record
+                lost = f"server {self.link.address} lacks writes that its shard had acknowledged"
+                return self.link.fail(EvictedError(f"{lost}; the next call joins again"))
+            self.link.trouble = 0.0
+        self._cursor, self._credit = (sequence, block), credit
+        if self.feedback:
+            self.feedback.acknowledge(math.inf if sequence > self._sequence else block)
+        if not credit:  # held: what was sent past the cursor has been dropped
+            self._next = 0
+        if credit and block:
+            self._window.on_ack(block)
+        else:
+            self._window.interrupt()
+        if sequence > self._sequence:
+            self.staleness = staleness
+        return self._acknowledged.fire()
+
+    def on_refused(self, refused: Refused) -> None:
+        self._refused = refused
+
+    def on_new_stream(self) -> None:
+        self._credit = self._next = 0
+        self._window = Window(self._window.least)
+        self._arrived.fire()
+
+    def landing(self, ticket: int, block: int, length: int) -> list[memoryview]:
+        if ticket != self._ticket or not self._reading or not self._reading.target:
+            self._stage = None
+            return frames.nowhere(length)
+        if block != self._pulled:
+            raise ProtocolError(f"block {block} of {length} bytes was not asked for")
+        self._stage = self._stage_for(self._reading, block, length)
+        return self._stage.copy()
+
+    def on_data(self, version: int) -> None:
+        if (stage := self._stage) is None or not (read := self._reading) or not read.target:
+            return
+        self._oldest, self._stage, self.link.trouble = min(version, self._oldest), None, 0.0
+        self._landed(read, stage)
+
+    def _stage_for(self, read: Read, block: int, length: int) -> list[memoryview]:
+        assert read.target
+        whole = length * read.target.layout.itemsize // 2 if read.halved else length
+        if self._lengths[block : block + 1] != [whole]:
+            raise ProtocolError(f"block {block} of {length} bytes was not asked for")
+        if read.halved:
+            return [np.empty(length, np.uint8).data]
+        return read.target.landing(self._pieces[block])
+
+    def _landed(self, read: Read, stage: list[memoryview]) -> None:
+        assert read.target
+        if read.halved:
+            values = packing.from_bfloat16(np.frombuffer(stage[0], np.uint16))
+            read.target.fill(self._pieces[self._pulled], values)
+        elif read.target.staged:
+            read.target.landed(self._pieces[self._pulled], stage)
+        self._pulled += read.fragment.stride if read.fragment else 1
+        if read.source == frames.REPLIES:
+            self._acknowledged.fire()
+        if self._pulled >= len(self._lengths):
+            self._arrived.fire()

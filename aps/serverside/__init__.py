@@ -1,0 +1,1 @@
+"""The server's engine, behind `aps.server.Server`."""

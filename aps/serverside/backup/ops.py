@@ -1,0 +1,109 @@
+"""What a primary sends its backup. Each op and each block takes the next position.
+
+A write is the client's frame, with its session in the place of its sequence. A DATA frame fills a
+block of the array that its credit names. The backup's ACK has its position as the sequence, and
+the bytes of blocks so far as the value.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from aps.base.errors import ApsError, ProtocolError
+from aps.control import image as control
+from aps.protocol import messages as m
+from aps.protocol.reports import Saving
+from aps.store.image import Image
+
+SUM = 2**16 - 1  # in the place of an array's number, for the accumulator
+SILENT_SECONDS = 2.0  # before either end takes the other for frozen or cut off
+
+
+class Standing(Struct, tag=True):
+    """A desk's place in its job."""
+
+    instance: int
+    epoch: int = 0
+    job: tuple[m.Server, ...] = ()
+    founding: m.Founding = m.Founding()
+    applied: int = 0
+    kept: list[tuple[int, m.Event]] = []  # that some shard has yet to apply
+    lead: control.Image | None = None
+    saving: Saving | None = None
+    begun: int = 0  # the latest checkpoint, whether or not it was saved
+    founded_with: int = 0  # `Store.age`, once it had restored
+    saved: bool = False  # its last primary's checkpoint holds all of it
+
+
+class Begin(Struct, frozen=True, tag=True):
+    """Forget all else. An `Image` of each table follows, and then their blocks among other ops."""
+
+    standing: Standing
+    index: int
+    servers: int
+    sessions: dict[int, bool]
+    rosters: dict[str, m.Roster]
+    defaults: dict[str, m.Patterns]
+    max_memory: int  # the primary's, by which both refuse the same changes
+
+
+class Reply(Struct, frozen=True, tag=True):
+    """To an exchange, which the backup may have worked out from a block that it lacked."""
+
+    table: int
+    session: int
+    block: int
+    payload: bytes
+
+
+class Counts(Struct, frozen=True, tag=True):
+    """The step counts of a block's rows, whose values come next."""
+
+    table: int
+    block: int
+    payload: bytes
+
+
+class Whole(Struct, frozen=True, tag=True):
+    """The backup has caught up."""
+
+
+class Decided(Struct, frozen=True, tag=True):
+    """Events, and the lead as they leave it."""
+
+    events: list[m.Event]
+    lead: control.Image | None
+    delivered: int  # the last event that every shard has
+
+
+class Agree(Struct, frozen=True, tag=True):
+    session: int
+    terms: m.Terms
+
+
+class Skip(Struct, frozen=True, tag=True):
+    session: int
+    rounds: dict[int, int]
+
+
+class Check(Struct, frozen=True, tag=True):
+    """It changes nothing. Its acknowledgement shows that the backup hasn't taken over."""
+
+
+class Handover(Struct, frozen=True, tag=True):
+    """The primary is about to exit. A backup that acknowledges this answers for the shard."""
+
+    saved: bool
+
+
+Op = Begin | Image | Reply | Counts | Whole | Decided | Agree | Skip | Check | Handover
+_decoder = msgspec.msgpack.Decoder(Op)
+
+
+def decode(body: m.Message) -> Op:
+    try:
+        if not isinstance(body, m.Copy):
+            raise ValueError(body.text if isinstance(body, m.Refusal) else type(body).__name__)
+        op: Op = _decoder.decode(body.op)
+    except (ValueError, RecursionError, ApsError) as error:
+        raise ProtocolError(f"the primary sent no op: {error}") from None
+    return op

@@ -1,0 +1,173 @@
+"""A backup's end of its primary: it applies each op in turn, and says how far it has got."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from aps.base.errors import ApsError, LimitError, ProtocolError
+from aps.base.tasks import fault
+from aps.kernels.base import Slot
+from aps.protocol import messages as m
+from aps.protocol.frames import ACK, ASSIGN, DATA, EXCHANGE, GRAD, PING, SKIP, Header, pack
+from aps.protocol.reports import Saving
+from aps.serverside.backup import ops
+from aps.store import image
+from aps.store.rows import RowShard
+from aps.store.store import Needs, Store
+from aps.transport.stream import Handler, Stream
+
+log = logging.getLogger("aps")
+
+
+class Standby(Handler):
+    """`on_lost` is called when the primary is gone. If this is `whole`, it can take over."""
+
+    def __init__(self, stream: Stream, store: Store, on_lost: Callable[[], None]) -> None:
+        self.stream = stream
+        self.standing = ops.Standing(0)
+        self.whole = False
+        self.frames = 0  # that it has had
+        self._handed_over = False
+        self._store, self._on_lost = store, on_lost
+        self._queue = asyncio.Queue[ops.Op | tuple[Header, Slot | None]]()
+        self._slot: Slot | None = None
+        self._position = self._bytes = 0
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def orphaned(self) -> bool:
+        """Has its primary gone, perhaps leaving the only copy of some writes here?"""
+        return self.whole and not self.standing.saved and (self._handed_over or self.stream.closed)
+
+    def resign(self) -> None:
+        """This server is exiting, so it will take nothing over."""
+        self.whole = False
+        self.stream.send(m.Stopped())
+        self.close()
+
+    def close(self) -> None:
+        """The primary has told nobody of an op that is left in the queue."""
+        self._store.allowance = self._store.max_memory
+        self.stream.close()
+        self._task.cancel()
+
+    def tick(self, seconds: float) -> None:
+        self._acknowledge()
+        self.stream.count_silence(seconds, ops.SILENT_SECONDS)
+
+    def landing(self, header: Header) -> list[memoryview]:
+        self._slot = self._store.backend.take()
+        return self._slot.landing(header[5], header[1])
+
+    def on_frame(self, header: Header) -> None:
+        slot, self._slot, self.frames = self._slot, None, self.frames + 1
+        if header[0] != PING:
+            self._queue.put_nowait((header, slot))
+
+    def on_message(self, number: int, body: m.Message) -> None:
+        self._queue.put_nowait(ops.decode(body))
+
+    def on_lost(self, error: Exception) -> None:
+        self.close()
+        self._on_lost()
+
+    def _acknowledge(self) -> None:
+        self.stream.write(pack(ACK, 0, 0, self._position, 0, 0, self._bytes))
+        self.stream.flush()
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                if isinstance(op := await self._queue.get(), tuple):
+                    while self._store.backend.busy:
+                        await asyncio.sleep(0.001)
+                    self._write(*op)
+                else:
+                    await self._apply(op)
+                self._position += 1
+                if self._queue.empty():
+                    self._acknowledge()
+        except Exception as error:  # it no longer matches, so it must never take over
+            refusal = error if isinstance(error, ApsError) else fault("backing up a shard", error)
+            log.warning("can't back that shard up: %s", refusal)
+            self.whole = False
+            self.stream.fail(refusal)
+
+    def _write(self, header: Header, slot: Slot | None) -> None:
+        kind, array, number, session, block, length, seen = header
+        table, self._bytes = self._store.table(number), self._bytes + length
+        if kind == DATA and slot:
+            table.shard.settle(block)
+            gathers = table.accumulator if array == ops.SUM else None
+            target = gathers.sum if gathers else table.shard.arrays[array]
+            self._store.backend.assign(target, *table.shard.blocks[block], slot)
+            return
+        cursor = self._store.cursor(session, table)
+        if kind not in (GRAD, ASSIGN, SKIP, EXCHANGE) or block != cursor.block:
+            raise ProtocolError(f"table {table.shard.name!r} was fed a block out of turn")
+        table.write(cursor, kind, slot, seen)
+
+    async def _apply(self, op: ops.Op) -> None:
+        store = self._store
+        match op:
+            case ops.Begin():
+                store.clear()
+                self.standing, self.whole = op.standing, False
+                store.index, store.servers = op.index, op.servers
+                store.allowance = op.max_memory
+                store.sessions, store.rosters, store.defaults = op.sessions, op.rosters, op.defaults
+            case image.Image():
+                await self._revive(op)
+            case ops.Reply():
+                store.table(op.table).cursors[op.session].replies[op.block] = op.payload
+            case ops.Counts() if isinstance(shard := store.table(op.table).shard, RowShard):
+                shard.adopt(shard.span(op.block), np.frombuffer(op.payload, shard.counts.dtype))
+            case ops.Whole():
+                self.whole = True
+            case ops.Agree():
+                table = store.table(op.terms.table)
+                store.agree(table, store.cursor(op.session, table), op.terms)
+            case ops.Skip():
+                store.skip_rounds(op.session, op.rounds)
+            case ops.Decided():
+                await self._decide(op)
+            case ops.Handover():
+                self._handed_over, self.standing.saved = True, op.saved
+        if store.used > store.max_memory:
+            raise LimitError("that shard needs more than this server's --max-memory")
+
+    async def _revive(self, op: image.Image) -> None:
+        store, description = self._store, op.description
+        part = description.table.layout.shards(store.servers, description.home)[store.index]
+        await self._compile(image.needs_of(store, description, part.size))
+        table = image.revive(store, op.id, description)
+        for equip in op.equipment:
+            await self._compile(store.check(equip))
+            store.apply(equip)
+        image.impose(store, table, op)
+
+    async def _decide(self, op: ops.Decided) -> None:
+        store, standing = self._store, self.standing
+        for event in op.events:  # all first, since a takeover may come at any await
+            with contextlib.suppress(ApsError):
+                await self._compile(store.needs_of(event))
+        for event in op.events:
+            standing.applied += 1
+            standing.kept += [(standing.applied, event)] if op.lead else []
+            with contextlib.suppress(ApsError):  # the primary has refused it too
+                if not isinstance(event, m.Cutting):
+                    store.apply(event)
+                elif isinstance(event, m.Hold) and event.checkpoint:
+                    standing.begun = event.checkpoint
+                elif isinstance(event, m.Saved) and event.checkpoint and not event.error:
+                    standing.saving = Saving(event.checkpoint, time.time())
+        standing.lead = op.lead
+        standing.kept = [each for each in standing.kept if each[0] > op.delivered]
+
+    async def _compile(self, needs: Needs) -> None:
+        if not self._store.backend.has(needs.dtypes, needs.variants):
+            await asyncio.to_thread(needs.compile, self._store.backend)

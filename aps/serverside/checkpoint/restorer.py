@@ -1,0 +1,180 @@
+"""A server's part of a checkpoint, read from the files of however many servers saved it."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from aps.base import limits
+from aps.base.errors import CheckpointError, LimitError, UsageError
+from aps.kernels.base import Backend
+from aps.protocol import messages as m
+from aps.serverside.checkpoint import manifest
+from aps.serverside.checkpoint.folder import Folder
+from aps.serverside.checkpoint.manifest import Manifest
+from aps.serverside.checkpoint.shardfile import Reader
+from aps.shards import Shard
+from aps.store import image
+from aps.store.dense import DenseShard
+from aps.store.rows import RowShard
+from aps.store.store import Store
+
+
+async def consult(
+    store: Store, folder: Folder | None, body: m.Browse | m.Manifest | m.Vouch
+) -> m.Message:
+    """Answer a client that is choosing a checkpoint."""
+    if isinstance(body, m.Vouch):
+        return await Restorer(store, folder, body.manifest, body.index, body.servers).vouch()
+    if isinstance(body, m.Browse):
+        return await folder.run(folder.shelf) if folder else m.Shelf()
+    with contextlib.suppress(CheckpointError):
+        if folder:
+            return m.Manifest(body.number, (await folder.run(partial(folder.read, body.number)))[0])
+    return body
+
+
+async def begin(store: Store, folder: Folder | None, bind: m.Bind, index: int) -> Manifest | None:
+    """Make the store its part of a new job."""
+    if folder:
+        await folder.run(partial(folder.claim, bind.founding.label))
+    store.clear()
+    store.index, store.servers = index, len(bind.job)
+    if not bind.founding.restored:
+        return None
+    newest, mended = (
+        Restorer(store, folder, bind.manifest, index, len(bind.job)),
+        bind.founding.mended,
+    )
+    await newest.restore(lambda group: group not in mended)
+    plans = [plan for plan in newest.manifest.plans if plan.group not in mended]
+    if mended:
+        earlier = Restorer(store, folder, bind.earlier_manifest, index, len(bind.job))
+        await earlier.restore(lambda group: group in mended)
+        plans += [plan for plan in earlier.manifest.plans if plan.group in mended]
+    return replace(newest.manifest, plans=tuple(plans))
+
+
+async def caught_up(backend: Backend) -> None:
+    """A pause in filling a shard: for the loop's other work, and for a device that is behind."""
+    await asyncio.sleep(0)
+    while backend.busy:
+        await asyncio.sleep(0.001)
+
+
+def restoration(founding: m.Founding, restored: Manifest) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(restored.time))
+    version = max((table.version for table in restored.tables), default=0)
+    text = f"restored checkpoint {restored.number} of {when}, at version {version:,}"
+    return f"{text}; {founding.loss or 'any writes after it are lost'}"
+
+
+class Restorer:
+    def __init__(
+        self, store: Store, folder: Folder | None, text: bytes, index: int, servers: int
+    ) -> None:
+        if not folder:
+            raise UsageError("the job has a checkpoint, so give every server --checkpoint-dir")
+        self.manifest = manifest.decode(text, "the manifest")
+        self._store, self._folder, self._index, self._servers = store, folder, index, servers
+        self._tables = _rehomed(self.manifest, servers)
+        self._parts = [t.table.layout.shards(servers, t.home)[index] for t in self._tables]
+        self._readers: dict[int, Reader] = {}
+
+    async def vouch(self) -> m.Done:
+        """Raise unless `restore` would work."""
+        store, folder, found = self._store, self._folder, self.manifest
+        pairs = zip(self._tables, self._parts, strict=True)
+        needs = [image.needs_of(store, table, part.size) for table, part in pairs]
+        if (memory := sum(each.memory for each in needs)) > store.max_memory:
+            raise LimitError(
+                f"checkpoint {found.number} needs {memory:,} bytes here, and the most is "
+                f"{store.max_memory:,}; add servers or raise --max-memory"
+            )
+        sources = {index for table in range(len(needs)) for index, *_ in self._sources(table)}
+        for index in sorted(sources):
+            path = await folder.run(partial(folder.verify, found, found.files[index]))
+            self._readers[index] = Reader(path)
+        for each in needs:
+            if not store.backend.has(each.dtypes, each.variants):
+                await folder.run(partial(each.compile, store.backend))
+        return m.Done()
+
+    async def restore(self, wanted: Callable[[str], bool]) -> None:
+        """Add the tables of the `wanted` groups to the store."""
+        await self.vouch()
+        store = self._store
+        store.defaults |= {g: rules for g, rules in self.manifest.defaults.items() if wanted(g)}
+        for number, description in enumerate(self._tables):
+            if not wanted(description.table.group):
+                continue
+            table = image.revive(store, len(store.tables) + 1, description)
+            if isinstance(table.shard, RowShard):
+                await self._fill_rows(number, table.shard)
+            else:
+                await self._fill(number, table.shard)
+            store.charge(table)
+        self._folder.verified.clear()  # they may be days older when they are next needed
+
+    async def _fill(self, table: int, shard: DenseShard) -> None:
+        backend, layout, steps = self._store.backend, shard.layout, []
+        stride = limits.BLOCK_BYTES // layout.master.itemsize
+        for index, part, first, last in self._sources(table):
+            reader = self._readers[index]
+            steps += reader.steps(table, part)
+            for number in reader.arrays(table):
+                for start in range(first, last, stride):
+                    count, there = min(stride, last - start), start - part.offset
+                    values, slot = (
+                        reader.read(table, number, layout, there, there + count),
+                        backend.take(),
+                    )
+                    slot.array(layout.master)[:count], here = values, start - shard.shard.offset
+                    backend.assign(shard.array(number), here, here + count, slot)
+                    await caught_up(backend)
+        shard.set_steps(steps)
+
+    async def _fill_rows(self, table: int, shard: RowShard) -> None:
+        backend, layout, width = self._store.backend, shard.layout, shard.width
+        for index, part, _, _ in self._sources(table):
+            reader, rows = self._readers[index], part.size // width
+            for start in range(0, rows, layout.rows_per_block):
+                stop = min(start + layout.rows_per_block, rows)
+                ids = np.arange(start, stop) * len(self.manifest.files) + index
+                if not (ours := np.flatnonzero(ids % self._servers == self._index)).size:
+                    continue
+                here = ids[ours] // self._servers
+                shard.adopt(here, reader.counts(table, start, stop)[ours])
+                for number in reader.arrays(table):
+                    values = reader.read(table, number, layout, start * width, stop * width)
+                    slot, values = backend.take(), values.reshape(-1, width)[ours].reshape(-1)
+                    slot.array(layout.master)[: values.size] = values
+                    shard.put(shard.array(number), here, slot)
+                await caught_up(backend)
+
+    def _sources(self, table: int) -> Iterator[tuple[int, Shard, int, int]]:
+        """The files that have some of our part: what each has, and from where to where is ours."""
+        ours, by_row = self._parts[table], self._tables[table].table.layout.by_row
+        period = math.gcd(len(self.manifest.files), self._servers)
+        for index, part in enumerate(self.manifest.parts(self.manifest.tables[table])):
+            first, last = max(ours.offset, part.offset), min(sum(ours), sum(part))
+            shares_rows = ours.size and part.size and index % period == self._index % period
+            if shares_rows if by_row else first < last:
+                yield index, part, first, last
+
+
+def _rehomed(found: Manifest, servers: int) -> list[image.Description]:
+    """On another number of servers, the tables that live whole are spread afresh."""
+    tables, loads = [], [0] * servers
+    for table in found.tables:
+        if table.home is not None and servers != len(found.files):
+            home = loads.index(min(loads))
+            loads[home] += table.table.layout.size
+            table = replace(table, home=home)
+        tables.append(table)
+    return tables

@@ -1,0 +1,222 @@
+"""A server's part in saving a checkpoint. The loop copies blocks out, and a thread writes them."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from aps.base.errors import CheckpointError
+from aps.base.loops import patience
+from aps.base.tasks import Tasks
+from aps.control.saves import ABSENT_SECONDS
+from aps.protocol import messages as m
+from aps.protocol.reports import Saving
+from aps.serverside.checkpoint import shardfile
+from aps.serverside.checkpoint.folder import Folder
+from aps.serverside.checkpoint.manifest import Manifest
+from aps.serverside.overflow import Overflows
+from aps.store.image import describe
+from aps.store.mark import Mark
+from aps.store.rows import RowMark
+from aps.store.store import Store
+from aps.transport.gate import Gate
+
+log = logging.getLogger("aps")
+
+
+class Saver:
+    """`on_news` is called when there is something in `report` that the lead is waiting for."""
+
+    def __init__(
+        self,
+        store: Store,
+        folder: Folder | None,
+        gate: Gate,
+        overflows: Overflows,
+        tasks: Tasks,
+        on_news: Callable[[], None],
+    ) -> None:
+        self.status = Saving()
+        self.report: m.SaveReport | None = None
+        self.wish: m.Wish | None = None  # for a final checkpoint
+        self.sealed = self._closed = False
+        self._failure: str | None = None  # of the last wish
+        self._store, self._folder, self._gate, self._on_news = store, folder, gate, on_news
+        self._overflows, self._tasks = overflows, tasks
+        self.begun = 0  # the latest checkpoint, whether or not it was saved
+        self._task: asyncio.Task[None] | None = None
+        self._uncommitted: Path | None = None
+
+    async def seal(self, lead_silence: Callable[[], float]) -> None:
+        """Until the job has a checkpoint after which it takes no write, short of a failover."""
+        self.wish = self.wish or m.Wish(secrets.randbits(63))
+        self._failure = None
+        self._on_news()
+        while self.wish and not self.sealed:
+            if self._closed or lead_silence() > ABSENT_SECONDS:
+                cause = "this server has lost its shard" if self._closed else "the lead is silent"
+                self.wish, self._failure = None, f"no checkpoint was saved, since {cause}"
+            await asyncio.sleep(0.01)
+        self.wish = None
+        if self._failure:
+            raise CheckpointError(self._failure)
+
+    async def check_folder(self) -> None:
+        """A backup that takes over may have been given another folder by mistake."""
+        with contextlib.suppress(CheckpointError):  # the next save will say
+            folder, latest = self._folder, self.status.checkpoint
+            if folder and await folder.run(folder.highest) < latest:
+                log.warning(
+                    "%s lacks the job's checkpoint %d, so this shard's next files will lie apart "
+                    "from its earlier ones; a backup should share its primary's --checkpoint-dir",
+                    folder.path,
+                    latest,
+                )
+
+    def apply(self, event: m.Event, founding: m.Founding, lead: int) -> None:
+        store = self._store
+        match event:
+            case m.Hold() if event.checkpoint:
+                self.report, self._hold = m.SaveReport(event.checkpoint), event
+                self.begun, self._lead = event.checkpoint, lead
+                # Every shard has applied the same events, so these are the same on all.
+                self._tables = list(map(describe, store.checkpoint_cut.marks))
+                self._defaults = dict(store.defaults)
+            case m.Write() if self.report:
+                self._start(partial(self._write, founding.label), self.report)
+            case m.Commit() if self.report:
+                self._uncommitted = None  # another server's manifest may name it from now on
+                self._start(partial(self._commit, founding.identity, event), self.report)
+            case m.Uncut() if event.checkpoint:
+                self.sealed = False
+                self._abandon()
+            case m.Saved():
+                self._note(event)
+
+    def close(self) -> None:
+        self._closed = True
+        self._abandon()
+
+    def _abandon(self) -> None:
+        if self._task:
+            self._task.cancel()
+        if self._folder and self._uncommitted:
+            self._folder.run(partial(self._folder.discard, self._uncommitted))
+        self.report = self._task = self._uncommitted = None
+
+    def _note(self, saved: m.Saved) -> None:
+        self.sealed |= saved.final
+        if self.wish and self.wish.id in saved.wishes:
+            self.wish, self._failure = None, saved.error
+        if saved.error:
+            self.status.error = saved.error
+        elif saved.checkpoint > self.status.checkpoint:
+            self.status = Saving(saved.checkpoint, time.time())
+
+    def _start(
+        self,
+        work: Callable[[Folder, m.SaveReport], Coroutine[Any, Any, None]],
+        report: m.SaveReport,
+    ) -> None:
+        async def run() -> None:
+            try:
+                if not self._folder:
+                    raise CheckpointError("it has no folder; give every server --checkpoint-dir")
+                await self._confirm()
+                await work(self._folder, report)
+            except OSError as error:
+                where = self._folder and self._folder.path
+                report.error = f"shard {index} can't write to {where}: {error.strerror}"
+            except (CheckpointError, MemoryError) as error:
+                report.error = f"shard {index}: {error or 'out of memory'}"
+            except Exception as error:  # a bug, and the lead must not be left waiting
+                report.error = f"shard {index}: {error!r}"
+                raise
+            finally:
+                self._on_news()
+
+        index = self._store.index
+        self._task = self._tasks.start(run())
+
+    async def _confirm(self) -> None:
+        """A primary that has been deposed must not write over its successor's checkpoints."""
+        try:
+            async with patience(ABSENT_SECONDS):
+                await self._gate.passed()
+        except TimeoutError:
+            raise CheckpointError("it can reach neither its backup nor etcd") from None
+
+    async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
+        await folder.run(partial(folder.claim, label))
+        if await folder.run(folder.highest) >= report.number:  # another has saved here since
+            await folder.step_aside(self._lead)
+        self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
+        writer, batch, size = shardfile.Writer(self._uncommitted), list[bytes](), 0
+        try:
+            async for chunk in self._chunks(report):
+                batch.append(chunk)
+                if (size := size + len(chunk)) >= shardfile.CHUNK:
+                    await folder.run(partial(writer.write, batch))
+                    batch, size, report.progress = [], 0, report.progress + 1
+            await folder.run(partial(writer.write, batch))
+            report.file = m.ShardFile(self._store.index, *await folder.run(writer.finish))
+        finally:
+            folder.run(writer.abandon)
+
+    async def _chunks(self, report: m.SaveReport) -> AsyncIterator[bytes]:
+        marks = enumerate(self._store.checkpoint_cut.marks.items())
+        marked = [(n, table, mark) for n, (table, mark) in marks if mark and table.shard.blocks]
+        contents: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        for place, table, mark in marked:
+            name, steps = _steps(mark)
+            kind = table.shard.layout.master, (table.shard.shard.size,)
+            contents[f"{place}/{name}"] = steps.dtype, steps.shape
+            contents |= {f"{place}/{number}": kind for number in mark.arrays}
+        yield shardfile.header(contents)
+        for _, table, mark in marked:
+            yield _steps(mark)[1].tobytes()
+            for number in mark.arrays:
+                for block in range(len(table.shard.blocks)):
+                    chunk = await _take(mark, number, block)
+                    values = np.frombuffer(chunk, table.shard.layout.master)
+                    if table.id not in report.flaws and not self._overflows.check(
+                        table, number, block, values
+                    ):
+                        flaw: m.Flaw = "state overflowed" if number else "overflowed"
+                        report.flaws = report.flaws | {table.id: flaw}
+                    yield chunk
+
+    async def _commit(
+        self, job: int, commit: m.Commit, folder: Folder, report: m.SaveReport
+    ) -> None:
+        numbered = zip(self._hold.tables, self._tables, strict=True)
+        tables = [
+            replace(table, version=commit.versions[number], flaws=commit.flaws.get(number, ()))
+            for number, table in numbered
+        ]
+        contents = tables, self._defaults, self._hold.plans, commit.files
+        complete = Manifest(job, folder.job, report.number, time.time(), *contents)
+        await folder.run(partial(folder.commit, complete, self._store.index))
+        report.committed = True
+
+
+def _steps(mark: Mark) -> tuple[str, NDArray[Any]]:
+    if isinstance(mark, RowMark):
+        return "counts", mark.counts
+    return "steps", np.array(mark.steps, np.int64)
+
+
+def _take(mark: Mark, number: int, block: int) -> "asyncio.Future[bytes]":
+    taken = asyncio.get_running_loop().create_future()
+    mark.fetch(number, block, lambda v: None if taken.done() else taken.set_result(v.tobytes()))
+    mark.release(number, block)
+    return taken

@@ -1,0 +1,1 @@
+"""What a user declares: layouts, rules, consistency modes, algorithms and plans."""

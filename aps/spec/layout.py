@@ -1,0 +1,186 @@
+"""Where a table's tensors lie in its flat array, and how a shard is cut into blocks."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from aps.base import limits
+from aps.base.errors import MismatchError, UsageError
+from aps.shards import Shard, split
+
+FEWEST_BLOCKS = 20
+ID_BYTES = 8
+ANCHOR = "_aps_rows"  # the parameter that stands for an embedding in a model, and holds no weights
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALVES)
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # it can take seconds to load, so only those who hold such arrays do
+
+        brain: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return brain
+    if name not in FLOATS + INTEGERS:
+        raise UsageError(f"aps can't store {name}; use {', '.join(FLOATS)} or an integer type")
+    return np.dtype(name)
+
+
+class Piece(NamedTuple):
+    """Elements `start` to `stop` of one tensor."""
+
+    tensor: int
+    start: int
+    stop: int
+
+
+def gaps(pieces: Sequence[Piece], absent: Collection[int]) -> list[slice]:
+    """Where the absent tensors lie within a block."""
+    found, at = [], 0
+    for tensor, start, stop in pieces if absent else ():
+        if tensor in absent:
+            found.append(slice(at, at + stop - start))
+        at += stop - start
+    return found
+
+
+class Layout(msgspec.Struct, frozen=True, dict=True):
+    """Named tensors of one dtype, end to end, each in row-major order.
+
+    Tensors that are only stored can share a table whatever their dtypes, as uint8. Each then has
+    its real dtype in `viewed`, and a last dimension that holds one element's bytes.
+
+    A table that is `by_row` has one tensor, whose rows the servers take in turn.
+    """
+
+    dtype: str
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    viewed: tuple[str, ...] = ()
+    by_row: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in HALVES:
+            numpy_dtype(self.dtype)
+        limits.at_most(len(self.names), limits.TENSORS, "tensors", "use several tables")
+        if not len(self.names) == len(set(self.names)) == len(self.shapes):
+            raise UsageError("each tensor needs a name of its own, and one shape")
+        if self.viewed and (self.dtype, len(self.viewed)) != ("uint8", len(self.names)):
+            raise UsageError("a table of bytes is uint8, and gives each tensor's real dtype")
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            limits.name("a tensor's name", name)
+            limits.at_most(len(shape), limits.DIMENSIONS, "dimensions", "reshape the tensor")
+            limits.whole("a dimension", min(shape, default=0), 0)
+        limits.at_most(self.size, limits.ELEMENTS, "elements", "use several tables")
+        if not self.size:
+            raise UsageError("a table needs at least one element, and these arrays are empty")
+        if self.by_row:
+            if len(self.names) > 1 or not self.shapes[0] or self.dtype not in FLOATS:
+                raise UsageError(f"a table of rows is one tensor of {', '.join(FLOATS)}")
+            limits.at_most(self.width, limits.ROW_ELEMENTS, "elements in a row", "use several keys")
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each tensor starts, and then where the last one ends."""
+        return [0, *itertools.accumulate(map(math.prod, self.shapes))]
+
+    @property
+    def size(self) -> int:
+        return self.offsets[-1]
+
+    @cached_property
+    def element(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype)
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Bytes per element on the wire."""
+        return 2 if self.dtype in HALVES else self.element.itemsize
+
+    @cached_property
+    def master(self) -> np.dtype[Any]:
+        """What servers keep and compute in. Half precision would round small updates away."""
+        return numpy_dtype("float32" if self.dtype in HALVES else self.dtype)
+
+    @cached_property
+    def width(self) -> int:
+        """Elements in a row, or 1 unless it is by row."""
+        return math.prod(self.shapes[0][1:]) if self.by_row else 1
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """On the wire, with its number."""
+        return ID_BYTES + self.width * self.itemsize
+
+    @cached_property
+    def rows_per_block(self) -> int:
+        """The most that one frame may carry or ask for."""
+        return limits.BLOCK_BYTES // (ID_BYTES + self.width * self.master.itemsize)
+
+    def shards(self, servers: int, home: int | None = None) -> list[Shard]:
+        """Each server's part: an even one, or with a `home`, all on that server."""
+        if self.by_row:
+            sizes = [len(range(s, self.shapes[0][0], servers)) * self.width for s in range(servers)]
+            return list(map(Shard, itertools.accumulate(sizes, initial=0), sizes))
+        if home is None:
+            return split(self.size, servers)
+        return [Shard(0, self.size if server == home else 0) for server in range(servers)]
+
+    def block_scale(self, shard: Shard) -> int:
+        """How many times the smallest block this shard's are.
+
+        Each block costs the same Python, so few are faster. But a step waits for the last to go
+        both ways, so there must be enough for that not to show.
+        """
+        most = shard.size * self.master.itemsize // (FEWEST_BLOCKS * limits.BLOCK_BYTES)
+        return min(1 << max(most.bit_length() - 1, 0), limits.LARGEST_BLOCK // limits.BLOCK_BYTES)
+
+    def blocks(self, shard: Shard) -> list[tuple[int, int]]:
+        """The start and stop of each of a shard's blocks, counted from the table's start."""
+        step = self.block_scale(shard) * limits.BLOCK_BYTES // self.master.itemsize
+        step, end = step - step % self.width, shard.offset + shard.size
+        return [(start, min(start + step, end)) for start in range(shard.offset, end, step)]
+
+    def tensor_at(self, element: int) -> int:
+        return bisect.bisect_right(self.offsets, element) - 1
+
+    def pieces(self, start: int, stop: int) -> list[Piece]:
+        """The parts of tensors that make up elements `start` to `stop` of the table."""
+        pieces = []
+        while start < stop:
+            tensor = self.tensor_at(start)
+            offset, end = self.offsets[tensor], min(self.offsets[tensor + 1], stop)
+            pieces.append(Piece(tensor, start - offset, end - offset))
+            start = end
+        return pieces
+
+    def require(self, other: "Layout", ours: str, theirs: str, *, subset: bool = False) -> None:
+        """Raise unless `other` has the same tensors, in any order, or with `subset` some of them.
+
+        `ours` and `theirs` say whose the two layouts are.
+        """
+        if difference := self._difference(other, ours, theirs, subset):
+            raise MismatchError(f"{difference}; the names, shapes and dtype must be the same")
+
+    def _difference(self, other: "Layout", ours: str, theirs: str, subset: bool) -> str | None:
+        if other.by_row != self.by_row:
+            calls = ("init_rows()", "init()")[:: 1 if self.by_row else -1]
+            return f"{ours} is from {calls[0]} but {theirs} is from {calls[1]}"
+        if other.dtype != self.dtype:
+            return f"{ours} is {self.dtype} but {theirs} is {other.dtype}"
+        found = dict(zip(other.names, other.shapes, strict=True))
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            if name not in found and not subset:
+                return f"{ours} has a tensor {name!r} of shape {shape} that {theirs} lacks"
+            if (given := found.pop(name, shape)) != shape:
+                return f"tensor {name!r} has shape {shape} in {ours} but {given} in {theirs}"
+        for name, shape in found.items():
+            return f"{theirs} has a tensor {name!r} of shape {shape} that {ours} lacks"
+        return None
