@@ -122,7 +122,7 @@ class CoQueue:
         self.meter = Meter()
         self._on_idle, self._capacity = on_idle, capacity
         self._loop = asyncio.get_running_loop()
-        self._jobs: set[Job] = set()
+        self._jobs: dict[Job, None] = {}  # in order
         self._heap: list[Place] = []
         self._tickets = itertools.count()
         self._failed: list[Operation] = []
@@ -153,7 +153,7 @@ class CoQueue:
         """Queue `coroutine`, to start once the jobs in `after` have ended, well or badly."""
         job = Job(coroutine, operation, operation.priority if priority is None else priority)
         operation._left += 1
-        self._jobs.add(job)
+        self._jobs[job] = None
         for earlier in (*after, operation.after) if operation.after else after:
             if not earlier.done:
                 earlier.followers.append(job)
@@ -167,7 +167,7 @@ class CoQueue:
 
     def put_between(self, work: Callable[[], "asyncio.Future[Any]"]) -> Operation:
         """Queue `work` behind every operation so far, and ahead of every later one."""
-        earlier, operation = {job.operation for job in self._jobs}, self.begin(1)
+        earlier, operation = dict.fromkeys(job.operation for job in self._jobs), self.begin(1)
 
         async def between() -> None:
             try:
@@ -244,7 +244,7 @@ class CoQueue:
 
     def _finish(self, job: Job, error: Exception | None) -> None:
         job.done = True
-        self._jobs.remove(job)
+        del self._jobs[job]
         for follower in job.followers:
             follower.blockers -= 1
             if not follower.blockers:

@@ -6,15 +6,13 @@ This is its life, from listening to its last checkpoint. `switchboard.py` has it
 import asyncio
 import contextlib
 import logging
-import secrets
 import socket
 import ssl
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.access import Access
 from aps.base.address import Address, Etcd, is_loopback, parse_host
 from aps.base.errors import ApsError, CheckpointError, UsageError
@@ -145,8 +143,8 @@ class Server:
             raise self._failure
         if not self._over:
             await self._depart()
-        deadline = time.monotonic() + FAREWELL_SECONDS
-        while self.desk.owes_farewell and time.monotonic() < deadline:
+        deadline = runtime.now() + FAREWELL_SECONDS
+        while self.desk.owes_farewell and runtime.now() < deadline:
             await asyncio.sleep(0.01)
         if failure := self._failure or self._fault:
             raise failure
@@ -174,7 +172,7 @@ class Server:
         public = public_address(self._where[0], self.address, self._advertise, self._join)
         settings.address = str(public) if public else None
         settings.label = (
-            self._join.job if self._join else f"{socket.gethostname()}:{self.address.port}"
+            self._join.job if self._join else f"{runtime.current().hostname()}:{self.address.port}"
         )
 
     def _holds(self, folder: Folder, found: Manifest) -> tuple[int, ...]:
@@ -195,7 +193,7 @@ class Server:
 
         folder, address = self._settings.folder, self._settings.address or ""
         disk = (self._holds(folder, found), found.number) if folder and found else ((), 0)
-        node = Node(secrets.token_hex(8), address, *self._shape, *disk)
+        node = Node(f"{runtime.current().random_id():x}", address, *self._shape, *disk)
         access = self._settings.access
         self._election = Election(join, node, self.board, access, ended, self._on_fault)
         self._settings.lead, self._settings.node = self._election.lead, node.number

@@ -3,25 +3,21 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import threading
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-import uvloop
+from aps.base import runtime
 
 T = TypeVar("T")
 
 
 class LoopThread:
-    """A uvloop loop on a daemon thread, so that a forgotten client can't hold up an exit."""
+    """A loop on a thread of its own."""
 
     def __init__(self, name: str) -> None:
-        self.loop = uvloop.new_event_loop()
         self.stack = contextlib.AsyncExitStack()  # for the loop to unwind when it is closed
         self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self.loop, self._join = runtime.current().loop_thread(name, self._live)
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.loop)
@@ -29,11 +25,7 @@ class LoopThread:
     def close(self) -> None:
         """Cancel whatever still runs, and wait for the thread."""
         self.loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join()
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-            runner.run(self._live())
+        self._join()
 
     async def _live(self) -> None:
         async with self.stack:
@@ -46,9 +38,9 @@ async def ticks(period: float) -> AsyncIterator[float]:
     A process that was frozen, or a loop that was busy, must not blame its peers for the silence.
     """
     while True:
-        before = time.monotonic()
+        before = runtime.now()
         await asyncio.sleep(period)
-        yield min(time.monotonic() - before, 2 * period)
+        yield min(runtime.now() - before, 2 * period)
 
 
 @contextlib.asynccontextmanager

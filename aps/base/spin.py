@@ -10,6 +10,8 @@ import os
 from collections.abc import Callable
 from time import perf_counter
 
+from aps.base import runtime
+
 MOMENT = 500e-6  # seconds
 LONGEST_REST = 256  # waits
 
@@ -17,12 +19,12 @@ LONGEST_REST = 256  # waits
 class Spinner:
     def __init__(self) -> None:
         self._rest = self._resting = 0
-        self._until = 0.0
+        self._until, self._allowed = 0.0, runtime.current().spins
 
     def worthwhile(self) -> bool:
         """Ask once per wait."""
         self._resting -= 1
-        return self._resting < 0
+        return self._resting < 0 and self._allowed
 
     def poll(self, look: Callable[[], None], unfinished: object) -> None:
         """Call `look` for a moment, or until `unfinished` is false. The loop stands still."""

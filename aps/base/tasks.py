@@ -27,13 +27,13 @@ class Tasks:
 
     def __init__(self, on_fault: OnFault) -> None:
         self._on_fault = on_fault
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: dict[asyncio.Task[None], None] = {}  # in order
 
     def __bool__(self) -> bool:
         return bool(self._running)
 
     def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        self._running.add(task := asyncio.create_task(work))
+        self._running[task := asyncio.create_task(work)] = None
         task.add_done_callback(self._finish)
         return task
 
@@ -58,6 +58,6 @@ class Tasks:
             await asyncio.wait(self._running)
 
     def _finish(self, task: "asyncio.Task[None]") -> None:
-        self._running.discard(task)
+        del self._running[task]
         if not task.cancelled() and (error := task.exception()):
             self._on_fault(fault("a background task", error))

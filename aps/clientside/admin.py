@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import secrets
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from aps.base import runtime
 from aps.base.access import Access
 from aps.base.address import Etcd, Place, Where, parse_one
 from aps.base.errors import ApsError, UnavailableError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 async def ask_once(place: Place, access: Access, request: m.Message, timeout: float) -> m.Message:
-    channel = Channel(place, access, secrets.randbits(63), timeout)
+    channel = Channel(place, access, runtime.current().random_id(), timeout)
     try:
         await channel.open()
         return await channel.ask(request)

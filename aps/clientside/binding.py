@@ -23,6 +23,7 @@ from aps.coq import Operation
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD
 from aps.spec import rules
+from aps.spec.rules import Optimizer
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -45,7 +46,7 @@ class Binding:
         member: Membership,
         param: Any,
         grad: Any,
-        optimizer: rules.Optimizer | None,
+        optimizer: Optimizer | None,
         check_finite: bool,
     ) -> Self:
         """For the table that the member's group is named after."""

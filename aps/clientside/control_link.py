@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.address import Etcd, Place
 from aps.base.errors import ApsError, StoppedError, UnavailableError
 from aps.base.loops import everyone
@@ -155,8 +154,8 @@ class Monitor:
 
     def _note_waiting(self, waiting: str | None) -> None:
         if waiting != self._waiting:
-            self._waiting, self._notice_due = waiting, time.monotonic() + FIRST_NOTICE
-        elif waiting and time.monotonic() > self._notice_due:
+            self._waiting, self._notice_due = waiting, runtime.now() + FIRST_NOTICE
+        elif waiting and runtime.now() > self._notice_due:
             self._notice_due += LATER_NOTICES
             log.warning("%s is waiting %s", self._name, waiting)
 

@@ -6,12 +6,12 @@ A session rides out lost connections. Anything worse ends it, along with all its
 import asyncio
 import contextlib
 import dataclasses
-import secrets
 from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.address import Place
 from aps.base.errors import ApsError
 from aps.base.loops import LoopThread, everyone
@@ -33,7 +33,7 @@ class Session:
         queue: CoQueue,
         previous: "Session | None" = None,
     ) -> None:
-        self.id = secrets.randbits(63) | 1
+        self.id = runtime.current().random_id() | 1
         self.options, self.queue = options, queue
         self.barriers = 0  # that this worker has passed
         self.orders = 0  # that it has had from a controller

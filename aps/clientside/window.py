@@ -5,8 +5,8 @@ when a server holds a write.
 """
 
 import math
-from time import perf_counter
 
+from aps.base import runtime
 from aps.base.limits import CREDIT
 
 
@@ -20,12 +20,12 @@ class Window:
 
     def on_send(self, block: int, cursor: int) -> None:
         if not self._timed:
-            self._timed = block, cursor, perf_counter()
+            self._timed = block, cursor, runtime.now()
 
     def on_ack(self, cursor: int) -> None:
         if self._timed and cursor > self._timed[0]:
             (_, before, began), self._timed = self._timed, None
-            seconds = perf_counter() - began
+            seconds = max(runtime.now() - began, 1e-9)
             self._shortest = min(self._shortest, seconds)
             holds = (cursor - before) * self._shortest / seconds  # bandwidth times delay
             self.size = min(max(self.size, math.ceil(2 * holds)), CREDIT)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from aps.base import runtime
 from aps.base.address import Etcd, Place, parse_one
 from aps.base.errors import ApsError, UnavailableError
 from aps.discovery.gateway import Gateway, Json
@@ -49,7 +50,7 @@ class Registry:
         self._listing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        self._gateway = Gateway(self.where)
+        self._gateway: Gateway = (runtime.current().etcd or Gateway)(self.where)
         self._following = asyncio.create_task(self._follow())
         return self
 

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import Callable
 from functools import partial
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.errors import AuthError, CheckpointError, LimitError, ProtocolError, _SharingError
 from aps.base.spin import Spinner
 from aps.protocol import frames
@@ -75,7 +74,7 @@ class Switchboard:
         self._hang_up()
         if not (standing and standing.job):
             self._store.clear()
-        standing = standing or Standing(secrets.randbits(63))
+        standing = standing or Standing(runtime.current().random_id())
         standing.epoch = epoch
         self.serving, self.desk = True, self._new_desk(standing)
         self.desk.resume(standing)

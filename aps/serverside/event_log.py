@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 
+from aps.base import runtime
 from aps.base.address import Place, parse_one
 from aps.base.errors import ApsError, MismatchError, ProtocolError, UnavailableError
 from aps.base.loops import ticks
@@ -155,9 +155,9 @@ class Follower(Handler):
             self._stream.gate = self._gate  # or the lead would forget events that a backup lacks
             self._lost.clear()
             self._stream.send(self._report())
-            began = time.monotonic()
+            began = runtime.now()
             await self._lost.wait()
-            await asyncio.sleep(began + PERIOD - time.monotonic())  # it may have been refused
+            await asyncio.sleep(began + PERIOD - runtime.now())  # it may have been refused
 
     async def _beat(self) -> None:
         silence = 0.0

@@ -4,13 +4,11 @@ None of it affects a decision, so it is kept out of the lead's state machine, an
 """
 
 import itertools
-import secrets
-import time
 from collections import Counter, deque
 
 from msgspec.structs import replace
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.stats import bucket
 from aps.control.group import Member
 from aps.control.lead import Lead
@@ -36,7 +34,9 @@ class Census:
         self._heard: dict[int, float] = {}
         self._departed: deque[int] = deque()
         self._journal: deque[tuple[int, float, str, str]] = deque(maxlen=limits.EVENTS_SHOWN)
-        self._numbers = itertools.count(secrets.randbits(30) << reports.JOURNAL_BITS)
+        self._numbers = itertools.count(
+            runtime.current().random_id() % 2**30 << reports.JOURNAL_BITS
+        )
         self._saved = 0
         self._latencies = Counter[int]()
         self._refused, self._refusal_due = 0, 0.0
@@ -44,7 +44,7 @@ class Census:
         self._dashboard: tuple[str | None, float] = None, 0.0
 
     def note(self, kind: str, text: str) -> None:
-        self._journal.append((next(self._numbers), time.monotonic(), kind, text))
+        self._journal.append((next(self._numbers), runtime.now(), kind, text))
 
     def adopt(self, lead: Lead) -> None:
         lead.on_news = self.on_news
@@ -67,7 +67,7 @@ class Census:
     def hear(self, session: int, beat: m.Heartbeat) -> None:
         if not (client := self._clients.get(session)):
             return
-        self._heard[session] = time.monotonic()
+        self._heard[session] = runtime.now()
         if len(client.metrics.keys() | beat.metrics.keys()) <= limits.METRICS:
             client.metrics |= beat.metrics
         if beat.effort.refused > client.effort.refused:
@@ -89,11 +89,11 @@ class Census:
             self.note("checkpoint", f"Checkpoint {event.checkpoint} was saved")
 
     def tick(self, lead: Lead) -> None:
-        keys, now = [(s.group, s.kind, s.number) for s in lead.stalls()], time.monotonic()
+        keys, now = [(s.group, s.kind, s.number) for s in lead.stalls()], runtime.now()
         self._stalled = {key: self._stalled.get(key, now) for key in keys}
 
     def read(self, lead: Lead, survey: m.Survey) -> reports.Job:
-        now = time.monotonic()
+        now = runtime.now()
         if survey.dashboard:
             self._dashboard = survey.dashboard, now
         for session, client in self._clients.items():
@@ -122,7 +122,7 @@ class Census:
 
     def _refusal(self, client: reports.Client, count: int) -> None:
         self._refused += count
-        if (now := time.monotonic()) >= self._refusal_due:
+        if (now := runtime.now()) >= self._refusal_due:
             self._refusal_due = now + REFUSAL_SECONDS
             self.note(
                 "refusal", f"Worker {client.rank} ({client.name}) had NaN or infinity refused"
@@ -133,7 +133,7 @@ class Census:
         for session in list(self._departed):
             if (self._clients[session].group, self._clients[session].rank) == _place(client):
                 self._forget(session)
-        self._clients[member.session], self._heard[member.session] = client, time.monotonic()
+        self._clients[member.session], self._heard[member.session] = client, runtime.now()
         return client
 
     def _depart(self, client: reports.Client) -> None:

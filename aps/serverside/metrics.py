@@ -4,7 +4,7 @@ import heapq
 import time
 from collections import defaultdict
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.meter import Stopwatch
 from aps.protocol import reports
 from aps.store.sample import Sample
@@ -32,7 +32,7 @@ class Gauges:
                 table.sample.arm(tensors)
                 tensors -= len(table.shard.layout.names)
         return reports.Shard(
-            clock=time.monotonic(),
+            clock=runtime.now(),
             busy=time.process_time(),
             device=store.backend.name,
             memory=store.used,

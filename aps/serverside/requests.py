@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.errors import ApsError, CheckpointError, LimitError, MismatchError, ProtocolError
 from aps.base.tasks import Tasks
 from aps.control import image
@@ -69,7 +69,7 @@ class Desk:
         self._failures: dict[int, ApsError] = {}  # by event, for the client that caused it
         self._reaching: dict[tuple[int, int], int] = {}  # (session, request) waits for an event
         self._silence: dict[int, float] = {}  # by session
-        self._compiler = ThreadPoolExecutor(1, "aps-compile")
+        self._compiler = runtime.current().worker_thread("aps-compile")
         self._binding = asyncio.Lock()
         self._closed = self._done = False
 

@@ -6,6 +6,7 @@ import socket
 from functools import partial
 
 from aps.arrays.shared import SUPPORTED
+from aps.base import runtime
 from aps.base.access import Access
 from aps.base.address import Address, is_loopback
 from aps.base.errors import UnavailableError
@@ -15,12 +16,12 @@ from aps.transport.stream import Opener
 
 async def connect(address: Address, access: Access) -> Opener:
     reason = "this system has no memfd"
-    if access.transport != "tcp" and SUPPORTED:
+    if access.transport != "tcp" and SUPPORTED and runtime.current().shares_memory:
         try:
             return await _share(address)
         except OSError as error:
             reason = error.strerror or str(error)
-    sock = await tcp.connect(address)
+    sock = await runtime.current().connect(address)
     if access.transport == "shm":
         sock.close()
         with contextlib.suppress(OSError):  # it may have come up only just now

@@ -9,11 +9,11 @@ class Gate:
 
     def __init__(self) -> None:
         self.position = self.reached = 0
-        self.waiting: set[Callable[[], None]] = set()
+        self.waiting: dict[Callable[[], None], None] = {}  # in order
 
     def open_to(self, position: int) -> None:
         self.reached = max(self.reached, position)
-        waiting, self.waiting = self.waiting, set()
+        waiting, self.waiting = self.waiting, {}
         for release in waiting:
             release()
 
@@ -21,5 +21,5 @@ class Gate:
         """Until the backup knows all that has happened so far."""
         position = self.position
         while self.reached < position:
-            self.waiting.add((opened := asyncio.Event()).set)
+            self.waiting[(opened := asyncio.Event()).set] = None
             await opened.wait()

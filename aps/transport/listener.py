@@ -5,12 +5,11 @@ import contextlib
 import logging
 import socket
 import ssl
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aps.arrays.shared import SUPPORTED
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.address import Address, parse_host
 from aps.base.errors import UnavailableError
 from aps.base.machine import lack_of_descriptors
@@ -28,9 +27,7 @@ COMPLAINT_SECONDS = 60.0
 def listen(host: str, port: int, options: str = "--host or --port") -> socket.socket:
     host = parse_host(host)
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, where = min(found)  # IPv4 first, where a name has both
-        return socket.create_server(where[:2], family=family, backlog=4096)
+        return runtime.current().listen(Address(host, port))
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise UnavailableError(
@@ -52,7 +49,7 @@ class Listener:
         self._tasks: set[asyncio.Task[None]] = set()
         self._pauses: dict[socket.socket, asyncio.TimerHandle] = {}
         self._socks, self._complaint_due = [sock], 0.0
-        if SUPPORTED:
+        if SUPPORTED and runtime.current().shares_memory:
             with contextlib.suppress(OSError):  # the name is taken, and TCP will have to do
                 name = shm.door(Address(*sock.getsockname()[:2]))
                 self._socks.append(socket.create_server(name, family=socket.AF_UNIX, backlog=4096))
@@ -89,8 +86,8 @@ class Listener:
         except BlockingIOError:
             return
         except OSError as error:  # out of descriptors, or reset before it was accepted
-            if (cause := lack_of_descriptors(error)) and time.monotonic() > self._complaint_due:
-                self._complaint_due = time.monotonic() + COMPLAINT_SECONDS
+            if (cause := lack_of_descriptors(error)) and runtime.now() > self._complaint_due:
+                self._complaint_due = runtime.now() + COMPLAINT_SECONDS
                 log.warning("new clients must wait, since %s", cause)
             self._loop.remove_reader(listening.fileno())
             self._pauses[listening] = self._loop.call_later(0.05, self._listen, listening)

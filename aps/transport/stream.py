@@ -10,14 +10,13 @@ This copies every block into the socket. `shm` has a way round that.
 import asyncio
 import contextlib
 import os
-import select
 import socket
 import ssl
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.errors import ApsError, ProtocolError
 from aps.protocol import frames
 from aps.protocol.frames import Header
@@ -75,8 +74,7 @@ class Stream:
         self._behind: deque[tuple[int, bytes]] = deque()  # with their positions
         self._due = False  # the loop has a read scheduled
         self._full = False  # the socket
-        self._poller = select.poll()
-        self._poller.register(sock, select.POLLIN)
+        self._readable = runtime.current().poller(sock)
         self._io = Secure(sock) if isinstance(sock, ssl.SSLSocket) else sock
         self._sock, self._handler = sock, handler
         self._outgoing: list[bytes | memoryview] = [frames.PREAMBLE]
@@ -92,7 +90,7 @@ class Stream:
         if (gate := self.gate) and (self._behind or gate.reached < gate.position):
             self._behind.append((gate.position, frame := b"".join((header, *payload))))
             self.held += len(frame)
-            gate.waiting.add(self._pass_gate)
+            gate.waiting[self._pass_gate] = None
         else:
             self._outgoing += header, *payload
 
@@ -147,7 +145,7 @@ class Stream:
 
     def poll(self) -> None:
         """Read whatever has arrived, without waiting for the loop to notice."""
-        if self._poller.poll(0):
+        if self._readable(0):
             self._read()
 
     def close(self) -> None:
@@ -176,7 +174,7 @@ class Stream:
             self._outgoing.append(self._behind.popleft()[1])
             self.held -= len(self._outgoing[-1])
         if self._behind:
-            gate.waiting.add(self._pass_gate)
+            gate.waiting[self._pass_gate] = None
         self.flush()
         self._handler.on_turn()
         self.flush()
@@ -239,7 +237,7 @@ class Stream:
                     self.flush()
                 if self._full or self.held:
                     self._limit_backlog()
-                if self._io is self._sock and not self._poller.poll(0):  # TLS may hold more
+                if self._io is self._sock and not self._readable(0):  # TLS may hold more
                     return
         except BlockingIOError:
             return

@@ -1,13 +1,11 @@
 """A stream over TCP."""
 
-import asyncio
 import contextlib
 import socket
 import sys
 from collections.abc import Sequence
 
 from aps.base import limits
-from aps.base.address import Address
 from aps.protocol.frames import PAD, pack
 from aps.transport.stream import SMALL, Handler, Stream
 
@@ -26,25 +24,6 @@ class TcpStream(Stream):
         if length >= SMALL and not self._outgoing:
             header = PADDING + header
         super().push(header, payload, length, kept)
-
-
-async def connect(address: Address) -> socket.socket:
-    loop, failure = asyncio.get_running_loop(), OSError()
-    for family, kind, _, _, where in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
-        sock = socket.socket(family, kind)
-        try:
-            sock.setblocking(False)
-            await loop.sock_connect(sock, where)
-            if sock.getsockname() == sock.getpeername():  # TCP allows it, if nothing listens
-                raise ConnectionRefusedError("connection refused")
-        except BaseException as error:
-            sock.close()
-            if not isinstance(error, OSError):
-                raise
-            failure = error
-        else:
-            return sock
-    raise failure
 
 
 def _tune(sock: socket.socket) -> None:

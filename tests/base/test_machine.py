@@ -64,7 +64,7 @@ async def test_a_server_and_zeros_go_by_that_memory(serve, monkeypatch):
 
 
 def test_under_taskset_it_has_only_those_cores():
-    code = "from aps import machine; print(machine.cores())"
+    code = "from aps.base import machine; print(machine.cores())"
     pinned = [program("taskset", "util-linux"), "-c", str(min(os.sched_getaffinity(0)))]
     assert subprocess.check_output([*pinned, sys.executable, "-c", code]) == b"1\n"
 
@@ -96,10 +96,10 @@ async def test_a_server_that_runs_out_of_descriptors_says_so_and_recovers(family
 
 
 async def test_a_client_that_runs_out_of_descriptors_says_so(monkeypatch):
-    async def connect(address):
+    async def connect(runtime, address):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
-    monkeypatch.setattr("aps.transport.tcp.connect", connect)
+    monkeypatch.setattr("aps.base.runtime.Runtime.connect", connect)
     with pytest.raises(aps.UnavailableError, match="open files; raise `ulimit -n`"):
         await aps.Client(zeros(4), address="127.0.0.1:1", timeout=0.2).start()
 

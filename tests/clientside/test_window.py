@@ -9,7 +9,7 @@ from aps.clientside.window import Window
 def transfer(window, monkeypatch, *, block_seconds, round_trip, blocks=20_000):
     """Send over a link that is only arithmetic. Return the share of the time that it was busy."""
     now, free, cursor, acks = 0.0, 0.0, 0, deque()
-    monkeypatch.setattr("aps.clientside.window.perf_counter", lambda: now)
+    monkeypatch.setattr("aps.base.runtime.now", lambda: now)
     for block in range(blocks):
         while acks and (block - cursor >= window.size or acks[0] <= now):
             now, cursor = max(now, acks.popleft()), cursor + 1

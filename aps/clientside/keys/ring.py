@@ -199,7 +199,7 @@ class Keyring:
             self._issue(operation, moves, as_list)
             return operation
         # Later calls for these keys wait behind this one, which keeps each key's order.
-        earlier = {entry.pending for _, entry, _ in moves if entry.pending}
+        earlier = dict.fromkeys(entry.pending for _, entry, _ in moves if entry.pending)
         job = session.queue.put(
             self._look_up(session, operation, moves, as_list), operation, earlier
         )
@@ -213,7 +213,7 @@ class Keyring:
         cancelled = asyncio.Event()
         operation.on_cancel.append(cancelled.set)
         written = {entry for kind, entry, _ in moves if kind != PULL}
-        if unknown := {entry for _, entry, _ in moves if not _found(entry, session)}:
+        if unknown := dict.fromkeys(e for _, e, _ in moves if not _found(e, session)):
 
             async def find_all() -> None:
                 await session.opened()

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 import numpy as np
 
+from aps.base import runtime
 from aps.base.errors import ApsError, LimitError, ProtocolError
 from aps.base.tasks import fault
 from aps.kernels.base import Slot
@@ -164,7 +164,7 @@ class Standby(Handler):
                 elif isinstance(event, m.Hold) and event.checkpoint:
                     standing.begun = event.checkpoint
                 elif isinstance(event, m.Saved) and event.checkpoint and not event.error:
-                    standing.saving = Saving(event.checkpoint, time.time())
+                    standing.saving = Saving(event.checkpoint, runtime.current().time())
         standing.lead = op.lead
         standing.kept = [each for each in standing.kept if each[0] > op.delivered]
 

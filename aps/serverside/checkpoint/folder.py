@@ -9,12 +9,12 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TypeVar
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.errors import CheckpointError
 from aps.protocol import messages as m
 from aps.serverside.checkpoint import manifest, shardfile
@@ -32,7 +32,7 @@ class Folder:
     def __init__(self, path: Path, job: str | None = None) -> None:
         self.path, self.job = path.expanduser().absolute(), job
         self.verified: set[tuple[Path, m.ShardFile, int]] = set()  # with when it was modified
-        self._disk = ThreadPoolExecutor(1, "aps-disk")  # one, so that work keeps its order
+        self._disk = runtime.current().worker_thread("aps-disk")
         self._lock: IO[str] | None = None
         self._opened = False
 

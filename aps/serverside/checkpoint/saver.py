@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
-import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from aps.base import runtime
 from aps.base.errors import CheckpointError
 from aps.base.loops import patience
 from aps.base.tasks import Tasks
@@ -58,7 +57,7 @@ class Saver:
 
     async def seal(self, lead_silence: Callable[[], float]) -> None:
         """Until the job has a checkpoint after which it takes no write, short of a failover."""
-        self.wish = self.wish or m.Wish(secrets.randbits(63))
+        self.wish = self.wish or m.Wish(runtime.current().random_id())
         self._failure = None
         self._on_news()
         while self.wish and not self.sealed:
@@ -120,7 +119,7 @@ class Saver:
         if saved.error:
             self.status.error = saved.error
         elif saved.checkpoint > self.status.checkpoint:
-            self.status = Saving(saved.checkpoint, time.time())
+            self.status = Saving(saved.checkpoint, runtime.current().time())
 
     def _start(
         self,
@@ -204,7 +203,7 @@ class Saver:
             for number, table in numbered
         ]
         contents = tables, self._defaults, self._hold.plans, commit.files
-        complete = Manifest(job, folder.job, report.number, time.time(), *contents)
+        complete = Manifest(job, folder.job, report.number, runtime.current().time(), *contents)
         await folder.run(partial(folder.commit, complete, self._store.index))
         report.committed = True
 

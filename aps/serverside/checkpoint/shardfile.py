@@ -8,8 +8,6 @@ instead, with one for each row.
 import contextlib
 import json
 import math
-import os
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -19,6 +17,7 @@ import safetensors
 import xxhash
 from numpy.typing import NDArray
 
+from aps.base import runtime
 from aps.base.errors import CheckpointError
 from aps.protocol.messages import ShardFile
 from aps.shards import Shard
@@ -47,7 +46,10 @@ class Writer:
     """A file that is whole and synced under its name, or else absent."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._partial = path, path.with_name(f".{secrets.token_hex(8)}.partial")
+        self._path, self._partial = (
+            path,
+            path.with_name(f".{runtime.current().random_id():x}.partial"),
+        )
         self._hash, self._size = xxhash.xxh3_64(), 0
 
     def write(self, chunks: Iterable[bytes]) -> None:
@@ -58,7 +60,8 @@ class Writer:
             file.seek(self._size)
             for chunk in chunks:
                 self._hash.update(chunk)
-                self._size += file.write(chunk)
+                runtime.current().write(file, chunk)
+                self._size += len(chunk)
 
     def finish(self) -> tuple[int, str]:
         """Return its size and its checksum."""
@@ -124,8 +127,4 @@ class Reader:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    runtime.current().sync(path)

@@ -2,18 +2,16 @@
 
 import asyncio
 import contextlib
-import secrets
-import time
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.address import parse_one
 from aps.discovery.records import Node, Record
 from aps.protocol.messages import Welcome
 from aps.serverside.backup.standby import Standby
 from aps.serverside.election.seat import ASK_SECONDS, GLANCE_SECONDS, REVIVED, Absence, Seat
-from aps.transport.tcp import connect
 
 DEFER_SECONDS = 2.0  # for a better server to claim a shard
 
@@ -92,7 +90,7 @@ class Candidacy:
 
     async def _claim(self) -> None:
         """Take a shard that has no server, once one whose disk suits it has had its chance."""
-        me, now = self._seat.node, time.monotonic()
+        me, now = self._seat.node, runtime.now()
         for shard in sorted(range(me.shards), key=me.checkpoint_of, reverse=True):
             record = self._registry.records.get(shard)
             if not await self._is_free(shard, record):
@@ -102,7 +100,9 @@ class Candidacy:
             if unsuited and now < self._vacant.setdefault(shard, now) + DEFER_SECONDS:
                 continue
             epoch = record.epoch + 1 if record else 1
-            new = Record(epoch, me, instance=secrets.randbits(63), began=time.time())
+            new = Record(
+                epoch, me, instance=runtime.current().random_id(), began=runtime.current().time()
+            )
             self._sought = Win(shard, new)
             await self._registry.swap(shard, record, new, unless_ended=True)
             return
@@ -137,7 +137,7 @@ async def _refuses(node: Node) -> bool:
     with contextlib.suppress(OSError):
         try:
             async with asyncio.timeout(ASK_SECONDS):
-                (await connect(parse_one(node.address))).close()
+                (await runtime.current().connect(parse_one(node.address))).close()
         except ConnectionRefusedError:
             return True
     return False

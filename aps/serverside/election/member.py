@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
 from typing import Self
 
+from aps.base import runtime
 from aps.base.access import Access
 from aps.base.address import Etcd, Place
 from aps.base.errors import ApsError, MismatchError, UnavailableError
@@ -52,8 +52,8 @@ class Election:
             await self._join()
             stack.push_async_callback(self._leave)
             self._start()
-            deadline = time.monotonic() + SETTLE_SECONDS
-            while not self._settled() and time.monotonic() < deadline:
+            deadline = runtime.now() + SETTLE_SECONDS
+            while not self._settled() and runtime.now() < deadline:
                 await asyncio.sleep(0.01)
             self._stack = stack.pop_all()
         return self
@@ -92,13 +92,13 @@ class Election:
         async for passed in ticks(0.02):
             waited += passed
             others = {(n.shards, n.backups) for n in registry.nodes} - {(node.shards, node.backups)}
-            trouble, began = registry.trouble, time.monotonic()
+            trouble, began = registry.trouble, runtime.now()
             if registry.revision and not others:
                 try:
                     await self._announce()
                     return
                 except UnavailableError as error:  # etcd has gone down just now
-                    trouble, waited = error, waited + time.monotonic() - began
+                    trouble, waited = error, waited + runtime.now() - began
             if others and waited > LEASE_SECONDS + 1:  # so they are not left from an earlier run
                 shards, backups = others.pop()
                 raise MismatchError(
@@ -142,7 +142,7 @@ class Election:
         async for _ in ticks(LEASE_SECONDS / 4):
             try:
                 if not await registry.renew(self._lease) or not registry.has(self._node):
-                    self._claims_from = time.monotonic() + LEASE_SECONDS
+                    self._claims_from = runtime.now() + LEASE_SECONDS
                     await self._announce()
             except UnavailableError:  # the registry has said so
                 pass
@@ -176,7 +176,7 @@ class Election:
                     self._role = Candidacy(self._seat)
                     self._changed.set()
         else:
-            sure = registry.has(self._node) and time.monotonic() > self._claims_from
+            sure = registry.has(self._node) and runtime.now() > self._claims_from
             if win := await role.decide(may_claim=sure and not ended):
                 self._take(win)
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import time
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.address import Place, parse_one
 from aps.base.errors import LimitError, UnavailableError
 from aps.discovery.records import Node, Record
@@ -114,13 +114,13 @@ class Tenure:
 
     async def _contest(self, record: Record | None) -> None:
         """The record is missing, or another's. Either this server is deposed, or etcd is wrong."""
-        self._unlisted_since = self._unlisted_since or time.monotonic()
+        self._unlisted_since = self._unlisted_since or runtime.now()
         if not await self._feed.confirmed():  # so its listed backup may have taken over
             if self._latest.epoch > self._own.epoch:
                 return await self._follow_successor(self._latest)
             if isinstance(answer := await self._ask_backup(ASK_SECONDS), Welcome):
                 return self._stand_down()
-            if answer is Absence.SILENT and time.monotonic() < self._unlisted_since + LEASE_SECONDS:
+            if answer is Absence.SILENT and runtime.now() < self._unlisted_since + LEASE_SECONDS:
                 return None  # if it has, it is about to write its own record again
         if record and record.primary != self._own.primary and not await self._outranks(record):
             return None
