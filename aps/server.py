@@ -18,7 +18,7 @@ from aps.base.address import Address, Etcd, is_loopback, parse_host
 from aps.base.errors import ApsError, CheckpointError, UsageError
 from aps.base.loops import ticks
 from aps.base.tasks import Tasks
-from aps.discovery.records import Ended, Node
+from aps.discovery.records import Ending, Node
 from aps.kernels.devices import open_device
 from aps.protocol import messages as m
 from aps.serverside.advertising import public_address
@@ -187,7 +187,7 @@ class Server:
     ) -> None:
         from aps.serverside.election.member import Election
 
-        def ended(how: Ended) -> None:
+        def ended(how: Ending) -> None:
             self._over |= how.force or not self.board.full  # or it may still have to save
             self.stop()
 

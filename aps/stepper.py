@@ -3,14 +3,18 @@
 from aps.base.errors import UsageError
 from aps.client import Client
 from aps.clientside.binding import Binding
-from aps.clientside.fragments import Streaming
-from aps.clientside.local_steps import Cadence
+from aps.clientside.fragments import FragmentedSteps
+from aps.clientside.local_steps import LocalSteps
 from aps.spec.algorithms import Algorithm, require_algorithm, streams
 
 
-def cadence(binding: Binding, algorithm: Algorithm) -> Cadence:
+def cadence(binding: Binding, algorithm: Algorithm) -> LocalSteps:
     require_algorithm(algorithm)
-    return Streaming(binding, algorithm) if streams(algorithm) else Cadence(binding, algorithm)
+    return (
+        FragmentedSteps(binding, algorithm)
+        if streams(algorithm)
+        else LocalSteps(binding, algorithm)
+    )
 
 
 class Stepper:
@@ -23,7 +27,7 @@ class Stepper:
 
     async def step(self) -> bool:
         """Count a step, and meet the servers if it is time. Returns whether it was."""
-        if isinstance(self._cadence, Streaming) and self._cadence.travelling:
+        if isinstance(self._cadence, FragmentedSteps) and self._cadence.travelling:
             await self._client.ping()
         if work := self._cadence.step():
             await work()

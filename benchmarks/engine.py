@@ -16,7 +16,7 @@ from rig import PORT, Stand, isolate, side_by_side
 
 import aps
 from aps.base.processes import Family, start_servers
-from aps.launch.bench import Plan, measure
+from aps.launch.bench import Workload, measure
 
 SIZES = 256, 262_144, 25_000_000
 SECONDS = 2
@@ -33,7 +33,7 @@ app = typer.Typer(add_completion=False)
 
 
 def run(address, size, workers=1, optimizer="sgd"):
-    result = measure(Plan(address, "bench", size, workers, optimizer, SECONDS))
+    result = measure(Workload(address, "bench", size, workers, optimizer, SECONDS))
     assert result["verified"]
     return result
 

@@ -65,11 +65,11 @@ class Digest:
         )
 
     def _forget_job(self) -> None:
-        self._lead: reports.Job | None = None
+        self._lead: reports.JobReport | None = None
         self._lead_time = 0.0  # when that arrived
         self._entry = 0  # the last of its journal
         self._latencies: Histogram = {}  # since the last snapshot
-        self._shards = defaultdict[tuple[int, int], deque[reports.Shard]](
+        self._shards = defaultdict[tuple[int, int], deque[reports.ShardReport]](
             lambda: deque(maxlen=LOAD_SURVEYS)
         )
         self._paces: dict[int, Pace] = {}
@@ -87,7 +87,7 @@ class Digest:
                 self._forget_job()
             self._job = max(jobs)
 
-    def _hear_lead(self, lead: reports.Job) -> None:
+    def _hear_lead(self, lead: reports.JobReport) -> None:
         for entry in lead.journal:
             if reports.is_after(entry.number, self._entry):
                 self._entry = entry.number
@@ -141,7 +141,7 @@ class Digest:
             rates.latency_p99 = (quantile(latencies, 0.99) or 0) / 1e6
         return rates
 
-    def _workers(self, shards: Sequence[reports.Shard]) -> list[s.Worker]:
+    def _workers(self, shards: Sequence[reports.ShardReport]) -> list[s.Worker]:
         workers, paces = [], {}
         for client in self._lead.clients if self._lead else ():
             if client.rank is None:
@@ -178,7 +178,7 @@ class Digest:
         self._paces = paces
         return sorted(workers, key=_slowest_first)
 
-    def _groups(self, shards: Sequence[reports.Shard]) -> list[s.Group]:
+    def _groups(self, shards: Sequence[reports.ShardReport]) -> list[s.Group]:
         if not (lead := self._lead):
             return []
         ranks, groups = {client.session: client.rank for client in lead.clients}, []
@@ -218,7 +218,7 @@ class Digest:
         self._events.append(s.Event(next(self._ids), self._now - age, kind, text))
 
 
-def _overflows(shards: Sequence[reports.Shard]) -> list[s.Overflow]:
+def _overflows(shards: Sequence[reports.ShardReport]) -> list[s.Overflow]:
     found = (s.Overflow(each.table, each.tensor) for shard in shards for each in shard.overflows)
     return list(dict.fromkeys(found))
 
@@ -254,7 +254,7 @@ def _means(workers: Iterable[s.Worker]) -> dict[str, float | None]:
     return {name: sum(each) / len(each) for name, each in values.items()}
 
 
-def _tables(shards: Sequence[reports.Shard | None]) -> list[s.Table]:
+def _tables(shards: Sequence[reports.ShardReport | None]) -> list[s.Table]:
     tables, squares = dict[str, s.Table](), defaultdict[str, Counter[str]](Counter)
     for index, shard in enumerate(shards):
         for part in shard.tables if shard else ():
@@ -283,7 +283,7 @@ def _mode(consistency: Consistency | None) -> str:
     return type(consistency or Async()).__name__
 
 
-def _bound(group: reports.Group) -> int | None:
+def _bound(group: reports.GroupReport) -> int | None:
     """Under Bounded(s), each other worker may go from s pushes behind to s + 1 ahead."""
     if isinstance(group.consistency, Bounded) and group.workers:
         return (2 * group.consistency.staleness + 1) * (group.workers - 1)

@@ -13,7 +13,7 @@ from aps.base import limits
 from aps.base.address import parse
 from aps.cli import server_options as option
 from aps.discovery.directory import Directory
-from aps.launch.bench import Plan, measure
+from aps.launch.bench import Workload, measure
 from aps.launch.cluster import LocalCluster
 
 
@@ -54,7 +54,7 @@ def bench(
         if address is None:
             address = stack.enter_context(LocalCluster(servers, device=device)).address
         servers, table = uvloop.run(_count(address)), f"bench-{secrets.token_hex(4)}"
-        plan = Plan(address, table, size, workers, optimizer, seconds, check_finite, transport)
+        plan = Workload(address, table, size, workers, optimizer, seconds, check_finite, transport)
         result = measure(plan)
     setting = {"peer": "aps", "transport": transport, "size": size, "servers": servers}
     print(json.dumps(setting | {"workers": workers, "optimizer": optimizer} | result))

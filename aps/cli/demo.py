@@ -17,7 +17,7 @@ from aps.dashboard.launch import launched
 from aps.demo import model
 from aps.demo.worker import UPDATES
 from aps.launch.cluster import LocalCluster
-from aps.launch.workers import Crew
+from aps.launch.workers import Workers
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -66,7 +66,7 @@ def _train(address: str, held_out: model.Examples, console: "Console") -> tuple[
         watcher = stack.enter_context(blocking.Client(weights, address=address, readonly=True))
         # The matrices are too small for BLAS's threads, which would only fight for cores.
         env = {"APS_ADDRESS": address, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        crew = stack.enter_context(Crew(python("aps.demo.worker"), WORKERS, env))
+        crew = stack.enter_context(Workers(python("aps.demo.worker"), WORKERS, env))
 
         def show() -> None:
             watcher.recv_param()

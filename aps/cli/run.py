@@ -18,7 +18,7 @@ from aps.base.processes import SAVING_SECONDS, Family, first_failure, start_serv
 from aps.cli import server_options as option
 from aps.clientside.admin import live_servers
 from aps.dashboard.launch import launched
-from aps.launch.workers import Crew
+from aps.launch.workers import Workers
 
 
 def run(
@@ -89,7 +89,7 @@ def run(
             typer.echo(f"aps: its dashboard is at {url}", err=True)
             if report:
                 finale.callback(_save, url, report)
-        with Crew(command, workers, env, max_restarts) as crew:
+        with Workers(command, workers, env, max_restarts) as crew:
             failure = crew.wait(lambda: None if backups else first_failure("server", started))
         unsaved = [server for server in started if checkpoint_dir and server.poll() is None]
     if failure := failure or first_failure("server", unsaved):

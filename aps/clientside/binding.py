@@ -31,7 +31,7 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 
 class Binding:
     def __init__(
-        self, member: Membership, declaration: m.Table, param: Buffer, check_finite: bool
+        self, member: Membership, declaration: m.Declaration, param: Buffer, check_finite: bool
     ) -> None:
         self.member, self.param = member, param
         self.grad: Buffer | None = None
@@ -52,7 +52,7 @@ class Binding:
         """For the table that the member's group is named after."""
         name, patterns = member.options.group, rules.patterns(optimizer, member.options.workers)
         values = Buffer(param, "param", name)
-        binding = cls(member, m.Table(name, values.layout, patterns), values, check_finite)
+        binding = cls(member, m.Declaration(name, values.layout, patterns), values, check_finite)
         binding.grad = None if grad is None else Buffer(grad, "grad", name, values.layout)
         if patterns:
             rules.choose(patterns, values.layout.names)

@@ -10,14 +10,14 @@ from aps.protocol import messages as m
 from aps.protocol.job import in_one_place, mismatch, require_same, restarted
 from aps.transport.channel import Channel
 
-Job = tuple[m.Server, ...]
+Job = tuple[m.ServerId, ...]
 
 
 async def found(
     channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
 ) -> tuple[Job, m.Founding]:
     """A client that has been in a job brings its servers and its identity, and joins no other."""
-    job = tuple(m.Server(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
+    job = tuple(m.ServerId(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
     _require_distinct(job)
     stale = [c for c in channels if c.welcome.job and _instances(c.welcome.job) != _instances(job)]
     for channel in stale:
@@ -114,7 +114,7 @@ async def _first_usable(
 async def _recall(channels: Sequence[Channel], number: int) -> bytes:
     """Any server's manifest will do, since none is written until every file is synced."""
     for channel in channels:
-        if text := (await channel.expect(m.Manifest(number), m.Manifest)).text:
+        if text := (await channel.expect(m.ManifestText(number), m.ManifestText)).text:
             return text
     raise CheckpointError(f"no server has the manifest of checkpoint {number}")
 
@@ -153,7 +153,7 @@ def _instances(job: Job) -> list[int]:
 
 
 def _require_distinct(job: Job) -> None:
-    named: dict[int, m.Server] = {}
+    named: dict[int, m.ServerId] = {}
     for server in job:
         if (twin := named.setdefault(server.instance, server)) is not server:
             raise UsageError(f"{twin.address} and {server.address} are one server; list it once")

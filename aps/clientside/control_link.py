@@ -24,7 +24,7 @@ M = TypeVar("M", bound=m.Message)
 Met = TypeVar("Met", m.Done, m.Told)
 
 
-class Monitor:
+class ControlLink:
     """Other threads may read its attributes, add to `metrics` and set `failure`."""
 
     def __init__(
@@ -32,11 +32,11 @@ class Monitor:
         options: Options,
         session: int,
         places: Sequence[Place],
-        previous: "Monitor | None",
+        previous: "ControlLink | None",
         meter: Meter,
         on_failure: Callable[[ApsError], None],
     ) -> None:
-        self.job: tuple[m.Server, ...] = previous.job if previous else ()
+        self.job: tuple[m.ServerId, ...] = previous.job if previous else ()
         self.founding: m.Founding = previous.founding if previous else m.Founding()
         self.joined: m.Joined | None = None
         self.workers = options.workers
@@ -145,7 +145,7 @@ class Monitor:
     def _hear_lead(self, notice: m.Message) -> None:
         if isinstance(notice, m.Ended):
             self._fail(evicted(notice.reason))
-        elif isinstance(notice, m.Standing) and notice.member:
+        elif isinstance(notice, m.Status) and notice.member:
             self.workers = notice.workers
             self.gathered |= notice.gathered
             self._note_waiting(notice.waiting)

@@ -23,7 +23,7 @@ class Route(Protocol):
     def on_new_stream(self) -> None: ...
 
 
-class Link(Lasting):
+class DataLink(Lasting):
     def __init__(
         self,
         place: Place,

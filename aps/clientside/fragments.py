@@ -12,7 +12,7 @@ from typing import NamedTuple
 from aps.base.errors import ApsError
 from aps.clientside.binding import Binding, Work
 from aps.clientside.drift import Drift, Loan
-from aps.clientside.local_steps import Cadence
+from aps.clientside.local_steps import LocalSteps
 from aps.clientside.table import RemoteTable
 from aps.clientside.transfer import Fragment, Write
 from aps.coq import Operation
@@ -25,7 +25,7 @@ class Flight(NamedTuple):
     loan: Loan
 
 
-class Streaming(Cadence):
+class FragmentedSteps(LocalSteps):
     _drift: Drift
 
     def __init__(self, binding: Binding, algorithm: DiLoCo) -> None:

@@ -15,7 +15,7 @@ from aps.spec.rules import choose, patterns
 log = logging.getLogger("aps")
 
 
-class Cadence:
+class LocalSteps:
     """Like `Binding`'s, each method returns what the loop is to do."""
 
     def __init__(self, binding: Binding, algorithm: Algorithm) -> None:

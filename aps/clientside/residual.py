@@ -10,7 +10,7 @@ from aps.protocol import packing
 from aps.spec.layout import Piece
 
 
-class Feedback:
+class Residual:
     def __init__(self, how: Compression) -> None:
         self.form = packing.FORMS[type(how)].number
         self._how = how

@@ -12,9 +12,9 @@ from aps.arrays.buffer import Buffer
 from aps.arrays.host import Tensor, on_host
 from aps.arrays.ids import Distinct, Ids
 from aps.base.errors import NonFiniteError
-from aps.clientside.row_transfer import Batch, RowLane, RowRead, RowWrite
+from aps.clientside.row_transfer import Batch, RowRead, RowTransfer, RowWrite
 from aps.clientside.table import RemoteTable
-from aps.clientside.transfer import Lane
+from aps.clientside.transfer import Transfer
 from aps.coq import Job, Operation
 from aps.protocol import messages as m
 from aps.protocol.frames import GRAD
@@ -23,7 +23,7 @@ from aps.protocol.frames import GRAD
 class RemoteRows(RemoteTable):
     """Its `Buffer`s each have one tensor, with a row for each id."""
 
-    lane = RowLane
+    lane = RowTransfer
     _filled: tuple[Job, ...] = ()  # the end of the last pull, whose array a write may be from
 
     async def fill(self) -> None:
@@ -72,7 +72,7 @@ class RemoteRows(RemoteTable):
     def _distinct(self, ids: Ids) -> Distinct:
         return Distinct(ids.reshape(-1), len(self.session.links), self.layout.shapes[0][0])
 
-    def _batches(self, distinct: Distinct, values: NDArray[Any]) -> dict[Lane, list[Batch]]:
+    def _batches(self, distinct: Distinct, values: NDArray[Any]) -> dict[Transfer, list[Batch]]:
         batches = {}
         for lane, (rows, start) in zip(self._lanes, distinct.by_server(), strict=False):
             ours, count = (

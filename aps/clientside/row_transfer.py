@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from aps.base.errors import ProtocolError
 from aps.base.limits import WINDOW
-from aps.clientside.transfer import Lane, Read, Write
+from aps.clientside.transfer import Read, Transfer, Write
 from aps.protocol import frames
 from aps.protocol.frames import MORE, SKIP, pack
 from aps.transport.stream import Stream
@@ -18,15 +18,15 @@ Batch = tuple[NDArray[np.int64], NDArray[Any]]  # a block's rows, by the shard's
 
 @dataclass(slots=True)
 class RowWrite(Write):
-    batches: dict[Lane, list[Batch]] = field(default_factory=dict)
+    batches: dict[Transfer, list[Batch]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class RowRead(Read):
-    batches: dict[Lane, list[Batch]] = field(default_factory=dict)
+    batches: dict[Transfer, list[Batch]] = field(default_factory=dict)
 
 
-class RowLane(Lane):
+class RowTransfer(Transfer):
     _landing: list[Batch]
 
     def _blocks(self, write: Write) -> int:

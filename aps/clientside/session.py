@@ -16,8 +16,8 @@ from aps.base.address import Place
 from aps.base.errors import ApsError
 from aps.base.loops import LoopThread, everyone
 from aps.base.tasks import fault
-from aps.clientside.control_link import Monitor
-from aps.clientside.data_link import Link
+from aps.clientside.control_link import ControlLink
+from aps.clientside.data_link import DataLink
 from aps.clientside.options import Options
 from aps.coq import CoQueue
 from aps.protocol import messages as m
@@ -40,10 +40,10 @@ class Session:
         self.paced = False  # it may be waiting for other workers
         access = dataclasses.replace(options.access, transport=options.transport)
         self.links = [
-            Link(place, access, self.id, options.timeout, queue, self.end) for place in places
+            DataLink(place, access, self.id, options.timeout, queue, self.end) for place in places
         ]
         last = previous.monitor if previous else None
-        self.monitor: Monitor = Monitor(
+        self.monitor: ControlLink = ControlLink(
             options, self.id, places, last, queue.meter, self._end_from_thread
         )
         self._join = m.Join(

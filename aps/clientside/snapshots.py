@@ -20,7 +20,7 @@ async def snapshot(table: RemoteTable, target: Buffer) -> int:
     while True:
         epochs = session.epochs
         try:
-            taken = await session.call(monitor.ask(m.Snapshot(table.id), m.Taken))
+            taken = await session.call(monitor.ask(m.TakeSnapshot(table.id), m.Taken))
             unchanged = table.mirror is target and sum(table.versions) == taken.total
             if not unchanged:
                 table.pull(operation := table.begin(), target, taken.cut)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from aps.arrays.buffer import Buffer
 from aps.base.errors import ApsError, UnavailableError
-from aps.clientside.residual import Feedback
+from aps.clientside.residual import Residual
 from aps.clientside.session import Session
-from aps.clientside.transfer import Fragment, Lane, Read, Write
+from aps.clientside.transfer import Fragment, Read, Transfer, Write
 from aps.coq import Job, Operation
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, LIVE, REPLIES
@@ -17,7 +17,7 @@ from aps.spec.consistency import Async
 from aps.spec.layout import FLOATS
 
 
-async def attach(session: Session, table: m.Table) -> m.Attached:
+async def attach(session: Session, table: m.Declaration) -> m.Attached:
     """Find the table, or make it. Waits while another worker initialises it."""
     monitor = session.monitor
     if not session.options.readonly:
@@ -37,7 +37,7 @@ async def attach(session: Session, table: m.Table) -> m.Attached:
 class RemoteTable:
     """Work may be queued at once. It starts to move after `open`."""
 
-    lane = Lane
+    lane = Transfer
 
     def __init__(self, session: Session, attached: m.Attached) -> None:
         self.session, self._queue = session, session.queue
@@ -57,7 +57,7 @@ class RemoteTable:
         for lane in self._lanes:
             lane.before, self.blocks = self.blocks, self.blocks + len(lane.blocks)
             if options.compression and self.layout.dtype in FLOATS and not self.layout.by_row:
-                lane.feedback = Feedback(options.compression)
+                lane.feedback = Residual(options.compression)
 
     @property
     def versions(self) -> list[int]:
@@ -88,7 +88,7 @@ class RemoteTable:
         if not self._opened.is_set():
             await self.session.unless_ended(self._opened.wait())
 
-    def moved_to(self, session: Session, declaration: m.Table) -> "RemoteTable":
+    def moved_to(self, session: Session, declaration: m.Declaration) -> "RemoteTable":
         """The same table in a later session, which may still be opening."""
         table = RemoteTable(session, self._attached)
         for lane, old in zip(table._lanes, self._lanes, strict=True):

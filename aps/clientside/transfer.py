@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from aps.arrays.buffer import Buffer
 from aps.base.errors import EvictedError, NonFiniteError, ProtocolError
 from aps.base.limits import WINDOW
-from aps.clientside.data_link import Link
-from aps.clientside.residual import Feedback
+from aps.clientside.data_link import DataLink
+from aps.clientside.residual import Residual
 from aps.clientside.window import Window
 from aps.coq import CoQueue, Job, Operation, Signal, turn
 from aps.protocol import frames, packing
@@ -58,12 +58,12 @@ class Read:
     fragment: Fragment | None = None
 
 
-class Lane:
-    def __init__(self, link: Link, queue: CoQueue, layout: Layout, shard: Shard) -> None:
+class Transfer:
+    def __init__(self, link: DataLink, queue: CoQueue, layout: Layout, shard: Shard) -> None:
         self.link = link
         self.table = 0  # its number, which the lead gives
         self.before = 0  # blocks, in the shards ahead of this one
-        self.feedback: Feedback | None = None  # if gradients are compressed
+        self.feedback: Residual | None = None  # if gradients are compressed
         self.version = 0  # the least of the blocks', at the last pull
         self.staleness = 0
         self.tail: tuple[Job, ...] = ()  # what the next write must wait for

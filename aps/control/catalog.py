@@ -12,9 +12,9 @@ from aps.spec.rules import choose
 
 
 @dataclass
-class Entry:
+class CatalogEntry:
     id: int
-    table: m.Table
+    table: m.Declaration
     initialiser: int | None  # a session, until the table is ready
     home: int | None
     event: int = 0  # the latest that a shard needs before it can serve the table
@@ -28,8 +28,8 @@ class Entry:
 
 class Catalog:
     def __init__(self, servers: int, decide: Callable[[m.Event], int]) -> None:
-        self.entries: dict[str, Entry] = {}
-        self._by_id: dict[int, Entry] = {}
+        self.entries: dict[str, CatalogEntry] = {}
+        self._by_id: dict[int, CatalogEntry] = {}
         self._loads = [0] * servers  # elements of whole tables
         self.made = 0
         self._decide = decide
@@ -41,14 +41,14 @@ class Catalog:
     def any_ready(self) -> bool:
         return any(not entry.initialiser for entry in self.entries.values())
 
-    def adopt(self, entry: Entry) -> None:
+    def adopt(self, entry: CatalogEntry) -> None:
         """Take in a table that the shards have already."""
         self.entries[entry.table.name] = self._by_id[entry.id] = entry
         self.made = max(self.made, entry.id)
         if entry.home is not None:
             self._loads[entry.home] += entry.table.layout.size
 
-    def attach(self, session: int, table: m.Table, *, readonly: bool) -> m.Attached | None:
+    def attach(self, session: int, table: m.Declaration, *, readonly: bool) -> m.Attached | None:
         """The table, if it is ready or this session is to initialise it. None means wait."""
         entry = self.entries.get(table.name)
         if entry:
@@ -72,7 +72,7 @@ class Catalog:
             entry.initialiser, entry.event = None, self._decide(m.Ready(entry.id))
         return entry.event
 
-    def entry(self, table: int) -> Entry:
+    def entry(self, table: int) -> CatalogEntry:
         if table not in self._by_id:
             raise ProtocolError(f"there is no table number {table}")
         return self._by_id[table]
@@ -80,7 +80,7 @@ class Catalog:
     def has_tables(self, group: str) -> bool:
         return any(entry.table.group == group for entry in self.entries.values())
 
-    def unfinished(self, session: int) -> list[Entry]:
+    def unfinished(self, session: int) -> list[CatalogEntry]:
         return [entry for entry in self.entries.values() if entry.initialiser == session]
 
     def forget(self, session: int) -> None:
@@ -88,16 +88,16 @@ class Catalog:
         for entry in self.unfinished(session):
             self._drop(entry)
 
-    def _drop(self, entry: Entry) -> int:
+    def _drop(self, entry: CatalogEntry) -> int:
         del self.entries[entry.table.name], self._by_id[entry.id]
         if entry.home is not None:
             self._loads[entry.home] -= entry.table.layout.size
         return self._decide(m.Dropped(entry.id))
 
-    def _declare(self, session: int, table: m.Table) -> Entry:
+    def _declare(self, session: int, table: m.Declaration) -> CatalogEntry:
         limits.at_most(len(self.entries) + 1, limits.TABLES, "tables", "put tensors in a dict")
         self.made += 1
-        entry = Entry(self.made, table, session, None)
+        entry = CatalogEntry(self.made, table, session, None)
         if table.whole:
             entry.home = self._loads.index(min(self._loads))
             self._loads[entry.home] += table.layout.size
@@ -105,7 +105,7 @@ class Catalog:
         self.entries[table.name] = self._by_id[entry.id] = entry
         return entry
 
-    def _reconcile(self, entry: Entry, asked: m.Table, readonly: bool) -> None:
+    def _reconcile(self, entry: CatalogEntry, asked: m.Declaration, readonly: bool) -> None:
         table = entry.table
         table.layout.require(asked.layout, f"table {table.name!r}", "this client's")
         if table.group != asked.group and not readonly:

@@ -14,7 +14,7 @@ from aps.spec.plan import Plan
 
 
 @dataclass
-class Seat:
+class Assignee:
     """A worker that takes orders."""
 
     adjust: bool
@@ -28,17 +28,17 @@ class Seat:
 SeatImage = tuple[bool, int, int, int | None, int | None, int, m.Told | None]
 
 
-class Image(Struct, frozen=True):
+class DispatcherImage(Struct, frozen=True):
     state: m.PlanState
     seats: dict[int, SeatImage] = {}
     first: int | None = None  # the batch that its rate counts from
     seconds: float = 0.0
 
 
-class Controller:
+class Dispatcher:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.seats: dict[int, Seat] = {}  # by session
+        self.seats: dict[int, Assignee] = {}  # by session
         self._total = plan.epochs * plan.batches_per_epoch
         self._first = self._given = self._done = plan.start_epoch * plan.batches_per_epoch
         self._returned: deque[range] = deque()
@@ -46,11 +46,11 @@ class Controller:
         self._seconds = 0.0
 
     @classmethod
-    def of(cls, image: Image) -> "Controller":
+    def of(cls, image: DispatcherImage) -> "Dispatcher":
         state, self = image.state, cls(image.state.plan)
         self._returned = deque(range(*each) for each in state.returned)
         self._validations, self._given = deque(state.validations), state.given
-        self.seats = {s: Seat(x[0], range(x[1], x[2]), *x[3:]) for s, x in image.seats.items()}
+        self.seats = {s: Assignee(x[0], range(x[1], x[2]), *x[3:]) for s, x in image.seats.items()}
         undone = [*self._returned, *(seat.batches for seat in self.seats.values())]
         self._done = state.given - sum(map(len, undone))
         self._first, self._seconds = (
@@ -59,7 +59,7 @@ class Controller:
         )
         return self
 
-    def image(self, group: str) -> Image:
+    def image(self, group: str) -> DispatcherImage:
         returned = [(each.start, each.stop) for each in self._returned]
         state = m.PlanState(group, self.plan, self._given, returned, list(self._validations))
         seats = {
@@ -74,11 +74,11 @@ class Controller:
             )
             for s, x in self.seats.items()
         }
-        return Image(state, seats, self._first, self._seconds)
+        return DispatcherImage(state, seats, self._first, self._seconds)
 
     def saved(self, group: str) -> m.PlanState:
         """As it would be if every worker were lost now."""
-        twin = Controller.of(self.image(group))
+        twin = Dispatcher.of(self.image(group))
         for session in self.seats:
             twin.dismiss(session)
         return twin.image(group).state
@@ -108,7 +108,7 @@ class Controller:
     def consult(self, session: int, request: int, body: m.Consult) -> m.Told | None:
         """The answer, unless `orders` is to give it."""
         if session not in self.seats:
-            self.seats[session] = Seat(adjust=False)
+            self.seats[session] = Assignee(adjust=False)
             self._regrouped()
         seat = self.seats[session]
         if body.wish == "look":
@@ -146,7 +146,7 @@ class Controller:
         if self.seats and self._first < self._given and self._done < self._total:
             self._seconds += seconds
 
-    def _complete(self, seat: Seat) -> None:
+    def _complete(self, seat: Assignee) -> None:
         before = self._done // self.plan.batches_per_epoch
         self._done += len(seat.batches)
         seat.batches, seat.validating = range(0), None
@@ -160,7 +160,7 @@ class Controller:
             for seat in self.seats.values():
                 seat.adjust = True
 
-    def _order(self, seat: Seat, validator: bool) -> m.Told | None:
+    def _order(self, seat: Assignee, validator: bool) -> m.Told | None:
         progress, per_epoch = self.progress, self.plan.batches_per_epoch
         if validator and self._validations:
             seat.validating = self._validations.popleft()

@@ -19,7 +19,7 @@ Asker = tuple[int, int]  # session, request
 
 
 @dataclass
-class Cut:
+class CutProgress:
     number: int
     table: int
     askers: list[Asker]
@@ -63,12 +63,12 @@ class Cuts:
         self.made = 0
         self._settling, self._hold, self._checkpoints = settling, hold, checkpoints
         self._asking: dict[Asker, int] = {}  # the table
-        self._cut: Cut | None = None
+        self._cut: CutProgress | None = None
         self._now = 0.0
         self.retries: dict[int, Retry] = {}  # by table
 
     @property
-    def current(self) -> Cut | None:
+    def current(self) -> CutProgress | None:
         return self._cut
 
     def abandon(self) -> None:
@@ -105,7 +105,7 @@ class Cuts:
         reports = cut.reports.values()
         if not cut.marking and len(reports) == self._servers:
             cut.marking = True
-            self._decide(m.Mark(_owed(reports), self._checkpoints))
+            self._decide(m.MarkCut(_owed(reports), self._checkpoints))
         elif cut.marking and not cut.taken and all(report.marked for report in reports):
             states: dict[int, list[m.ShardState]] = {}
             for table, state in (pair for report in reports for pair in report.states.items()):
@@ -139,11 +139,11 @@ class Cuts:
                 askers = [asker for asker, wanted in self._asking.items() if wanted == table]
                 self._asking = {a: t for a, t in self._asking.items() if t != table}
                 self.made = self.made % 2**31 + 1
-                self._cut = Cut(self.made, table, askers)
+                self._cut = CutProgress(self.made, table, askers)
                 self._decide(self._hold(self.made, table))
                 return
 
-    def _take(self, cut: Cut, states: dict[int, list[m.ShardState]]) -> None:
+    def _take(self, cut: CutProgress, states: dict[int, list[m.ShardState]]) -> None:
         uneven = [t for t, parts in states.items() if len({part.rounds for part in parts}) > 1]
         cut.torn = {
             table: "torn, and trained since" if all(part.pushed for part in parts) else "torn"
@@ -163,7 +163,7 @@ class Cuts:
             for asker in cut.askers.copy():
                 self._answer(*asker, cut.taken)
 
-    def _retry(self, cut: Cut, obstacle: str) -> None:
+    def _retry(self, cut: CutProgress, obstacle: str) -> None:
         earlier = self.retries.get(cut.table)
         pause = min(2 * earlier.pause, PAUSES[1]) if earlier else PAUSES[0]
         self.retries[cut.table] = Retry(self._now + pause, pause, obstacle, cut.awaited)

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 from aps.base.errors import MismatchError
-from aps.control.controller import Controller
+from aps.control.controller import Dispatcher
 from aps.protocol import reports
-from aps.protocol.messages import Roster, Standing, Told
+from aps.protocol.messages import Roster, Status, Told
 from aps.spec.consistency import Async, Consistency
 from aps.spec.plan import Plan
 
@@ -40,10 +40,10 @@ class Group:
         self.consistency: Consistency | None = None  # until a worker names one, or makes a table
         self.paced = False  # its workers go in rounds, so shards need its roster
         self.published: Roster | None = None
-        self.controllers: list[Controller] = []  # all but the last have finished
+        self.controllers: list[Dispatcher] = []  # all but the last have finished
         self.barriers = 0  # passed so far
         self.waiting: set[tuple[int, int]] = set()  # (session, request) at the next barrier
-        self.announced = Standing()  # what its members were last told
+        self.announced = Status()  # what its members were last told
         self.seen: dict[int, int] = {}  # by rank, how many workers it expected
 
     @property
@@ -70,9 +70,11 @@ class Group:
         working = tuple(session for session in able if not self.awaits_order(session))
         return Roster(self.name, working, bool(self.missing))
 
-    def report(self) -> reports.Group:
+    def report(self) -> reports.GroupReport:
         progress = self.controllers[-1].progress if self.controllers else None
-        return reports.Group(self.name, self.consistency, len(self.workers), self.missing, progress)
+        return reports.GroupReport(
+            self.name, self.consistency, len(self.workers), self.missing, progress
+        )
 
     def require(self, consistency: Consistency | None) -> None:
         if consistency and self.consistency not in (None, consistency):
@@ -109,13 +111,13 @@ class Group:
             # The next workers to come are a new crew, with a first barrier of their own.
             self.barriers, self.seen = 0, {}
 
-    def controller(self, plan: Plan) -> Controller:
+    def controller(self, plan: Plan) -> Dispatcher:
         for controller in self.controllers:
             if controller.follows(plan):
                 return controller
         if self.controllers and not self.controllers[-1].finished:
             self.controllers[-1].require(plan)
-        self.controllers = [*self.controllers[-PLANS_KEPT:], Controller(plan)]
+        self.controllers = [*self.controllers[-PLANS_KEPT:], Dispatcher(plan)]
         return self.controllers[-1]
 
     def orders(self) -> list[tuple[int, int, Told]]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from aps.control import controller
-from aps.control.catalog import Entry
-from aps.control.controller import Controller
+from aps.control.catalog import CatalogEntry
+from aps.control.controller import Dispatcher
 from aps.control.group import Group, Member
 from aps.control.lead import Lead
 from aps.protocol import messages as m
@@ -23,10 +23,10 @@ class GroupImage(Struct, frozen=True):
     barriers: int
     seen: dict[int, int]
     members: list[tuple[int, str, int, int | None, bool, int, int, int | None]]
-    controllers: list[controller.Image]
+    controllers: list[controller.DispatcherImage]
 
 
-class Image(Struct, frozen=True):
+class LeadImage(Struct, frozen=True):
     groups: list[GroupImage] = []
     decided: int = 0
     tables: int = 0  # made so far, as are the next two
@@ -35,7 +35,7 @@ class Image(Struct, frozen=True):
     returning: list[tuple[tuple[str, int], float]] = []
 
 
-def image_of(lead: Lead) -> Image:
+def image_of(lead: Lead) -> LeadImage:
     groups = [
         GroupImage(
             g.name, g.consistency, g.paced, g.published, g.barriers, g.seen,
@@ -46,21 +46,23 @@ def image_of(lead: Lead) -> Image:
         for g in lead.groups.values()
     ]  # fmt: skip
     made = lead.catalog.made, (lead.cuts.made, lead.save_cuts.made), lead.saves.made
-    return Image(groups, lead.decided, *made, list(lead.returning.items()))
+    return LeadImage(groups, lead.decided, *made, list(lead.returning.items()))
 
 
-def restored(tables: Iterable[m.Table], plans: Iterable[m.PlanState], checkpoints: int) -> Image:
+def restored(
+    tables: Iterable[m.Declaration], plans: Iterable[m.PlanState], checkpoints: int
+) -> LeadImage:
     """A lead with no members, for a job that begins from a checkpoint or from nothing."""
     groups: dict[str, GroupImage] = {}
     for table in sorted(tables, key=lambda table: not table.loose):
         groups[table.group] = GroupImage(table.group, table.consistency, False, None, 0, {}, [], [])
     for plan in plans:
         if plan.group in groups:
-            groups[plan.group].controllers.append(controller.Image(plan))
-    return Image(list(groups.values()), checkpoints=checkpoints)
+            groups[plan.group].controllers.append(controller.DispatcherImage(plan))
+    return LeadImage(list(groups.values()), checkpoints=checkpoints)
 
 
-def impose(lead: Lead, image: Image, tables: Iterable[Entry]) -> None:
+def impose(lead: Lead, image: LeadImage, tables: Iterable[CatalogEntry]) -> None:
     lead.decided, lead.catalog.made = image.decided, image.tables
     (lead.cuts.made, lead.save_cuts.made), lead.saves.made = image.cuts, image.checkpoints
     lead.returning = dict(image.returning)
@@ -70,8 +72,8 @@ def impose(lead: Lead, image: Image, tables: Iterable[Entry]) -> None:
         group = lead.groups[each.name] = Group(each.name)
         group.consistency, group.paced = each.consistency, each.paced
         group.published, group.barriers, group.seen = each.published, each.barriers, each.seen
-        group.controllers = list(map(Controller.of, each.controllers))
+        group.controllers = list(map(Dispatcher.of, each.controllers))
         for x in each.members:
             member = Member(x[0], x[1], group, x[2], x[3], x[4], -RETURN_SECONDS, *x[5:])
             group.members[member.session] = lead.members[member.session] = member
-        group.announced = m.Standing(workers=group.size, gathered=not group.missing)
+        group.announced = m.Status(workers=group.size, gathered=not group.missing)

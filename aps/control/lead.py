@@ -72,9 +72,9 @@ class Lead:
         if answer:
             self._answers.append((session, number, answer))
 
-    def heartbeat(self, session: int) -> m.Standing:
+    def heartbeat(self, session: int) -> m.Status:
         if not (member := self.members.get(session)):
-            return m.Standing(member=False)
+            return m.Status(member=False)
         return replace(member.group.announced, waiting=self.waiting(member))
 
     def waiting(self, member: Member) -> str | None:
@@ -182,7 +182,7 @@ class Lead:
                 raise evicted()
             case m.Attach() | m.Find():
                 return self._attach(member, number, body)
-            case m.Snapshot():
+            case m.TakeSnapshot():
                 if self.catalog.entry(body.table).initialiser:
                     raise ProtocolError(f"table number {body.table} has no values yet")
                 self.cuts.ask(session, number, body.table)
@@ -317,7 +317,7 @@ class Lead:
 
     def _regroup(self, group: Group) -> None:
         """Tell members and shards what has changed, and let go whoever need wait no longer."""
-        standing = m.Standing(workers=group.size, gathered=not group.missing)
+        standing = m.Status(workers=group.size, gathered=not group.missing)
         if standing != group.announced:
             group.announced = standing
             self._answers += [(session, 0, standing) for session in group.members]

@@ -69,7 +69,7 @@ class Saves:
     def taken(self) -> None:
         assert self.attempt
         self.attempt.stage, self.attempt.idle = "writing", 0.0
-        self._decide(m.Write(self.attempt.number))
+        self._decide(m.WriteFile(self.attempt.number))
 
     def hear(self, following: m.Following) -> None:
         self._silence[following.instance] = 0.0

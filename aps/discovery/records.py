@@ -3,7 +3,7 @@
 servers/ID   a `Node`, for as long as its lease lasts
 shards/N     a `Record`, which changes only by compare-and-swap
 history/N    the last record of each of the shard's latest instances, which outlasts the record
-ended        an `Ended`, written when the job is stopped, for backups and spares to go too
+ended        an `Ending`, written when the job is stopped, for backups and spares to go too
 """
 
 from typing import Annotated
@@ -54,7 +54,7 @@ class Record(Struct, frozen=True):
         return Record(self.epoch + 1, node, None, self.instance, self.serial + 1, self.began)
 
 
-class Ended(Struct, frozen=True):
+class Ending(Struct, frozen=True):
     """It names its servers, so that it means nothing to a later run."""
 
     servers: list[str] = []

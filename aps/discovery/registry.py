@@ -13,19 +13,19 @@ from aps.base import runtime
 from aps.base.address import Etcd, Place, parse_one
 from aps.base.errors import ApsError, UnavailableError
 from aps.discovery.gateway import Gateway, Json
-from aps.discovery.records import Ended, Node, Record
+from aps.discovery.records import Ending, Node, Record
 
 log = logging.getLogger("aps")
 
 LEASE_SECONDS = 4
 RETRY_SECONDS = 0.25
 ENDED = "ended"
-KINDS: dict[str, Any] = {"servers": Node, "shards": Record, "history": list[Record], ENDED: Ended}
+KINDS: dict[str, Any] = {"servers": Node, "shards": Record, "history": list[Record], ENDED: Ending}
 INSTANCES_KEPT = 8  # in a shard's history
 SERVERS_KEPT = 4096  # that `ended` names
 
 
-class Entry(NamedTuple):
+class Stored(NamedTuple):
     revision: int
     text: str | None = None  # as etcd has it, unless there is no such key
     value: Any = None  # or None, if that isn't what aps writes
@@ -43,7 +43,7 @@ class Registry:
         self._on_change = on_change
         self._prefix = f"/aps/{where.job}/"
         self._range = {"key": self._key(""), "range_end": _text(f"/aps/{where.job}0".encode())}
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, Stored] = {}
         self._places: dict[int, Place] = {}
         self.known: dict[int, tuple[int, Record]] = {}  # by instance: its shard, and latest record
         self._seen: dict[str, None] = {}  # the ids of servers, whether or not their leases last
@@ -74,9 +74,9 @@ class Registry:
         kept = (record for record in self._history(shard) if record.instance == instance)
         return next((record.serial for record in kept), -1) < known.serial
 
-    def ending(self, node: Node) -> Ended | None:
+    def ending(self, node: Node) -> Ending | None:
         """Has the run that this server is part of been stopped?"""
-        ended: Ended | None = self._entry(ENDED).value
+        ended: Ending | None = self._entry(ENDED).value
         return ended if ended and node.id in ended.servers else None
 
     async def refresh(self) -> None:
@@ -111,14 +111,14 @@ class Registry:
             return False
         revision = int(answer["header"]["revision"])
         for each, value in reversed(changes.items()):
-            self._note(each, Entry(revision, _encode(value), value))
+            self._note(each, Stored(revision, _encode(value), value))
         return True
 
     async def end(self, *, force: bool) -> None:
         """Tell every server that this registry has known of to exit."""
-        earlier: Ended = self._entry(ENDED).value or Ended()
+        earlier: Ending = self._entry(ENDED).value or Ending()
         servers = list(dict.fromkeys(earlier.servers) | self._seen)[-SERVERS_KEPT:]
-        value = _encode(Ended(servers, force))
+        value = _encode(Ending(servers, force))
         await self._gateway.call("kv/put", {"key": self._key(ENDED), "value": value})
 
     async def announce(self, node: Node) -> str:
@@ -155,16 +155,16 @@ class Registry:
                 self.trouble = trouble
             await asyncio.sleep(RETRY_SECONDS)
 
-    def _decode(self, kv: Json) -> tuple[str, Entry]:
+    def _decode(self, kv: Json) -> tuple[str, Stored]:
         name = base64.b64decode(kv["key"]).decode(errors="replace").removeprefix(self._prefix)
         folder, _, leaf = name.partition("/")
         text, value = kv.get("value", ""), None
         if folder in KINDS and (folder in ("servers", ENDED) or leaf.isdecimal()):
             with contextlib.suppress(ValueError, RecursionError):  # deleted, or not ours
                 value = msgspec.json.decode(base64.b64decode(text), type=KINDS[folder])
-        return name, Entry(int(kv["mod_revision"]), text if "version" in kv else None, value)
+        return name, Stored(int(kv["mod_revision"]), text if "version" in kv else None, value)
 
-    def _note(self, name: str, entry: Entry) -> None:
+    def _note(self, name: str, entry: Stored) -> None:
         # A watch, a listing and the answer to a swap may each overtake the others.
         if entry.revision > max(self.revision, self._entry(name).revision):
             self._entries[name] = entry
@@ -196,8 +196,8 @@ class Registry:
                 yield from ((int(name.partition("/")[2]), old) for old in reversed(entry.value))
         yield from self.records.items()
 
-    def _entry(self, name: str) -> Entry:
-        return self._entries.get(name, Entry(0))
+    def _entry(self, name: str) -> Stored:
+        return self._entries.get(name, Stored(0))
 
     def _history(self, shard: int) -> list[Record]:
         return self._entry(f"history/{shard}").value or []

@@ -1,6 +1,6 @@
 """The benchmark's workload. A step pushes a float32 gradient and pulls the new parameters.
 
-Run as a module, this is one worker: it takes a `Plan` as JSON, and prints its `Timing`.
+Run as a module, this is one worker: it takes a `Workload` as JSON, and prints its `Timing`.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ PERIOD = (np.linspace(0.5, 1.5, 251) * np.resize([1, -1], 251)).astype(np.float3
 WARM_UP_SECONDS = 0.5
 
 
-class Plan(msgspec.Struct):
+class Workload(msgspec.Struct):
     address: str
     table: str
     size: int
@@ -47,7 +47,7 @@ class Timing(msgspec.Struct):
     verified: bool
 
 
-def measure(plan: Plan) -> dict[str, Any]:
+def measure(plan: Workload) -> dict[str, Any]:
     """Run the plan's workers, and sum up."""
     command = python("aps.launch.bench", msgspec.json.encode(plan).decode())
     with Family() as crew, contextlib.ExitStack() as stack:
@@ -90,7 +90,7 @@ def agrees(param: NDArray[np.float32], steps: int, optimizer: str) -> bool:
     return all(np.all(np.abs(got - want[: got.size]) <= slack[: got.size]) for got in extremes)
 
 
-async def _work(plan: Plan) -> Timing:
+async def _work(plan: Workload) -> Timing:
     param, grad = np.zeros(plan.size, np.float32), np.resize(PERIOD, plan.size)
     if plan.transport == "shm":
         param, grad, pattern = zeros(plan.size), zeros(plan.size), grad
@@ -126,7 +126,7 @@ async def _time(step: Callable[[], Awaitable[None]], seconds: float) -> list[flo
 
 if __name__ == "__main__":
     try:
-        timing = uvloop.run(_work(msgspec.json.decode(sys.argv[1], type=Plan)))
+        timing = uvloop.run(_work(msgspec.json.decode(sys.argv[1], type=Workload)))
     except ApsError as error:
         sys.exit(f"aps: {error}")
     sys.stdout.buffer.write(msgspec.json.encode(timing))

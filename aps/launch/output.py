@@ -9,7 +9,7 @@ from typing import IO
 CHUNK = 64 * 1024  # a line that is longer goes on in pieces
 
 
-class Relay:
+class PrefixedOutput:
     def __init__(self) -> None:
         self.failure: OSError | None = None  # that has ended a pipe's thread
         self._lock = threading.Lock()

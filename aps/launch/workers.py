@@ -10,12 +10,12 @@ from typing import Self
 from aps.base import machine
 from aps.base.errors import UsageError
 from aps.base.processes import Failure, Family
-from aps.launch.output import Relay
+from aps.launch.output import PrefixedOutput
 
 STDOUT, STDERR = 1, 2
 
 
-class Crew:
+class Workers:
     def __init__(
         self, command: Sequence[str], size: int, env: Mapping[str, str], max_restarts: int = 0
     ) -> None:
@@ -28,7 +28,7 @@ class Crew:
         self._env = {**defaults, **os.environ, **env, "APS_WORKERS": str(size)}
         self._restarts = [0] * size
         self._running: dict[int, subprocess.Popen[bytes]] = {}  # by rank
-        self._family, self._relay = Family(), Relay()
+        self._family, self._relay = Family(), PrefixedOutput()
 
     def wait(self, check: Callable[[], Failure | None]) -> Failure | None:
         """Start them, and wait until all have exited well, or one or `check` has failed."""

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from aps.base.errors import EvictedError, MismatchError, UnavailableError
-from aps.protocol.messages import Server
+from aps.protocol.messages import ServerId
 
 
-def require_same(job: Sequence[Server], listed: Sequence[Server]) -> None:
+def require_same(job: Sequence[ServerId], listed: Sequence[ServerId]) -> None:
     """Raise unless a client's `listed` servers are those of `job`, or there is no job yet."""
     instances = [server.instance for server in job]
     if not job or instances == [server.instance for server in listed]:
@@ -18,12 +18,12 @@ def require_same(job: Sequence[Server], listed: Sequence[Server]) -> None:
     raise mismatch(job, listed)
 
 
-def in_one_place(old: Server, new: Server) -> bool:
+def in_one_place(old: ServerId, new: ServerId) -> bool:
     """Could the new be a restart of the old? Clients may spell one address in several ways."""
     return old.address == new.address or old.label == new.label != ""
 
 
-def mismatch(job: Sequence[Server], listed: Sequence[Server]) -> MismatchError:
+def mismatch(job: Sequence[ServerId], listed: Sequence[ServerId]) -> MismatchError:
     return MismatchError(
         f"this job's servers are {','.join(server.address for server in job)}, but this client "
         f"lists {','.join(server.address for server in listed)}; give every client the same "

@@ -29,7 +29,7 @@ class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
-class Server(msgspec.Struct, frozen=True):
+class ServerId(msgspec.Struct, frozen=True):
     """One of a job's servers. One that restarts is a new instance, and a backup is not."""
 
     instance: int
@@ -45,7 +45,7 @@ class Scatter(msgspec.Struct, frozen=True):
     padding: Count | None = None  # a row that starts as zeros
 
 
-class Table(msgspec.Struct, frozen=True):
+class Declaration(msgspec.Struct, frozen=True):
     """A table, as a client expects to find it or would make it."""
 
     name: Name
@@ -59,7 +59,7 @@ class Table(msgspec.Struct, frozen=True):
     aliases: dict[Name, Name] = {}  # further names of tied tensors, for an export
     scatter: Scatter = Scatter()  # if it is by row
 
-    def within(self, group: str, consistency: Consistency | None) -> "Table":
+    def within(self, group: str, consistency: Consistency | None) -> "Declaration":
         mode = Async() if self.loose or self.layout.by_row else consistency
         return msgspec.structs.replace(self, group=group, consistency=mode)
 
@@ -86,7 +86,7 @@ class Welcome(Message, frozen=True):
     device: str
     evict_after: float
     address: str | None  # where other servers can find this one, if it knows
-    job: tuple[Server, ...]  # empty until the first client binds it
+    job: tuple[ServerId, ...]  # empty until the first client binds it
     identity: int = 0  # the job's, which outlives its servers in its checkpoints
     label: str = ""  # names the job if this is its lead, and is the same after a restart
     saves: bool = False  # it has a folder for checkpoints
@@ -138,7 +138,7 @@ class Shelf(Message, frozen=True):
     groups: dict[int, dict[str, str]] = {}  # by checkpoint: each group, and any flaw in its values
 
 
-class Manifest(Message, frozen=True):
+class ManifestText(Message, frozen=True):
     """Asked without its text, and answered with it."""
 
     number: int
@@ -162,7 +162,7 @@ class Missing(Message, frozen=True):
 class Reset(Message, frozen=True):
     """Leave this job, if you are still in it, since it must go back to a checkpoint."""
 
-    job: tuple[Server, ...]
+    job: tuple[ServerId, ...]
 
 
 class Founding(Message, frozen=True):
@@ -181,7 +181,7 @@ class Founding(Message, frozen=True):
 class Bind(Message, frozen=True):
     """Take your place in this job, or confirm that you have it."""
 
-    job: Annotated[tuple[Server, ...], msgspec.Meta(min_length=1, max_length=limits.SERVERS)]
+    job: Annotated[tuple[ServerId, ...], msgspec.Meta(min_length=1, max_length=limits.SERVERS)]
     lead: Name | None  # the lead's own idea of its address
     founding: Founding = Founding()
     manifest: bytes = b""
@@ -191,7 +191,7 @@ class Bind(Message, frozen=True):
 class Prepare(Message, frozen=True):
     """Check that you could hold this table, and compile its kernels. Nothing changes yet."""
 
-    table: Table
+    table: Declaration
 
 
 class Fill(Message, frozen=True):
@@ -226,9 +226,9 @@ class Survey(Message, frozen=True):
 
 class Report(Message, frozen=True):
     instance: int
-    job: tuple[Server, ...]
-    shard: reports.Shard
-    lead: reports.Job | None
+    job: tuple[ServerId, ...]
+    shard: reports.ShardReport
+    lead: reports.JobReport | None
     identity: int
     epoch: int
     saving: reports.Saving | None
@@ -307,7 +307,7 @@ class Joined(Message, frozen=True):
 class Attach(Message, frozen=True):
     """Answered when the table is ready, or when it falls to the asker to initialise it."""
 
-    table: Table
+    table: Declaration
 
 
 class Find(Message, frozen=True):
@@ -332,7 +332,7 @@ class Initialised(Message, frozen=True):
     failed: bool = False
 
 
-class Snapshot(Message, frozen=True):
+class TakeSnapshot(Message, frozen=True):
     table: int
 
 
@@ -393,7 +393,7 @@ class Heartbeat(Message, frozen=True):
     latencies: dict[Count, Annotated[int, msgspec.Meta(ge=0, le=2**32)]] = {}  # since the last
 
 
-class Standing(Message, frozen=True):
+class Status(Message, frozen=True):
     """A server's answer to a heartbeat. The lead's says how the session stands."""
 
     member: bool = True
@@ -499,7 +499,7 @@ class Ended(Message, frozen=True):
 
 class Declared(Message, frozen=True):
     id: int
-    table: Table
+    table: Declaration
     initialiser: int
     home: int | None = None  # the server that has all of it
 
@@ -543,12 +543,12 @@ class Hold(Message, frozen=True):
     plans: tuple[PlanState, ...] = ()
 
 
-class Mark(Message, frozen=True):
+class MarkCut(Message, frozen=True):
     owed: dict[int, dict[int, int]]  # by table and session, the last write before the cut
     checkpoint: bool = False  # or else it is the readers' cut
 
 
-class Write(Message, frozen=True):
+class WriteFile(Message, frozen=True):
     """Write your file of this checkpoint."""
 
     checkpoint: int
@@ -579,7 +579,7 @@ class Stopped(Message, frozen=True):
 
 
 Change = Configure | Default | Equip  # tried on every server, and then decided by the lead
-Cutting = Hold | Mark | Uncut | Write | Commit | Saved  # which a backup passes over
+Cutting = Hold | MarkCut | Uncut | WriteFile | Commit | Saved  # which a backup passes over
 Event = (
     Admitted | Ended | Roster | Declared | Ready | Dropped | Ruled | Change
     | Cutting | Stopped

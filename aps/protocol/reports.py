@@ -23,7 +23,7 @@ class Progress(Struct, frozen=True):
     batches_left: int
 
 
-class Client(Struct):
+class SessionReport(Struct):
     """A session, or one that has lately ended."""
 
     session: int
@@ -38,7 +38,7 @@ class Client(Struct):
     earlier: tuple[Effort, Effort] = (Effort(), Effort())  # so that one survey shows its pace
 
 
-class Group(Struct, frozen=True):
+class GroupReport(Struct, frozen=True):
     name: str
     consistency: Consistency | None
     workers: int  # that are present
@@ -56,20 +56,20 @@ class Stall(Struct, frozen=True):
     seconds: float = 0.0
 
 
-class Entry(Struct, frozen=True):
+class JournalEntry(Struct, frozen=True):
     number: int
     age: float  # since machines' clocks differ
     kind: str
     text: str
 
 
-class Job(Struct, frozen=True):
+class JobReport(Struct, frozen=True):
     """The lead's part."""
 
-    clients: list[Client]
-    groups: list[Group]
+    clients: list[SessionReport]
+    groups: list[GroupReport]
     stalls: list[Stall]
-    journal: list[Entry]
+    journal: list[JournalEntry]
     latencies: dict[int, int]  # a histogram of all clients' calls, in microseconds
     refused: int
     dashboard: str | None  # the URL of one that is watching
@@ -81,7 +81,7 @@ class Saving(Struct):
     error: str | None = None  # of a later attempt
 
 
-class Table(Struct, frozen=True):
+class TableReport(Struct, frozen=True):
     name: str
     group: str
     dtype: str
@@ -102,14 +102,14 @@ class Activity(Struct, frozen=True):
     lags: dict[int, int]  # by session, the updates since its last pull
 
 
-class Overflow(Struct, frozen=True):
+class OverflowReport(Struct, frozen=True):
     """A tensor in which the server has found NaN or infinity."""
 
     table: str
     tensor: str
 
 
-class Shard(Struct, frozen=True):
+class ShardReport(Struct, frozen=True):
     """Every server's part."""
 
     clock: float
@@ -120,7 +120,7 @@ class Shard(Struct, frozen=True):
     received: int  # bytes of blocks
     sent: int
     table_count: int
-    tables: list[Table]  # the largest
+    tables: list[TableReport]  # the largest
     groups: dict[str, Activity]
     blocked: dict[int, float]  # by session, seconds held for other workers or for a cut
-    overflows: list[Overflow] = []
+    overflows: list[OverflowReport] = []

@@ -189,7 +189,7 @@ class Switchboard:
         else:
             self.desk.request(hello.session, number, body)
 
-    def _reset(self, job: tuple[m.Server, ...], asker: Stream, number: int) -> None:
+    def _reset(self, job: tuple[m.ServerId, ...], asker: Stream, number: int) -> None:
         if not job or job != self.desk.job:
             asker.send(m.Done(), number)
             return

@@ -25,7 +25,7 @@ from aps.protocol.messages import Message, Terms
 from aps.serverside import pulls
 from aps.serverside.backup.feed import Feed
 from aps.serverside.backup.ops import Agree
-from aps.serverside.metrics import Gauges
+from aps.serverside.metrics import Metrics
 from aps.serverside.outflow import Outflow
 from aps.store.cursor import Cursor
 from aps.store.store import Store
@@ -42,7 +42,7 @@ class Peer(Handler):
         session: int,
         store: Store,
         feed: Feed,
-        gauges: Gauges,
+        gauges: Metrics,
         spinner: Spinner,
         on_lost: Callable[[Exception], None],
     ) -> None:

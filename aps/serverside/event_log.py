@@ -74,7 +74,7 @@ class EventLog:
             self._streams[report.instance] = stream
             for number, event in self.kept:
                 stream.send(event, number)
-        stream.send(m.Standing())
+        stream.send(m.Status())
         return self._on_report(report)
 
 

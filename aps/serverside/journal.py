@@ -28,9 +28,9 @@ NEWS: dict[str, tuple[reports.State, str, str]] = {  # the state, the entry's ki
 }
 
 
-class Census:
+class Journal:
     def __init__(self) -> None:
-        self._clients: dict[int, reports.Client] = {}  # by session
+        self._clients: dict[int, reports.SessionReport] = {}  # by session
         self._heard: dict[int, float] = {}
         self._departed: deque[int] = deque()
         self._journal: deque[tuple[int, float, str, str]] = deque(maxlen=limits.EVENTS_SHOWN)
@@ -92,7 +92,7 @@ class Census:
         keys, now = [(s.group, s.kind, s.number) for s in lead.stalls()], runtime.now()
         self._stalled = {key: self._stalled.get(key, now) for key in keys}
 
-    def read(self, lead: Lead, survey: m.Survey) -> reports.Job:
+    def read(self, lead: Lead, survey: m.Survey) -> reports.JobReport:
         now = runtime.now()
         if survey.dashboard:
             self._dashboard = survey.dashboard, now
@@ -105,12 +105,12 @@ class Census:
             for s in lead.stalls()
         ]
         journal = [
-            reports.Entry(number, now - when, kind, text)
+            reports.JournalEntry(number, now - when, kind, text)
             for number, when, kind, text in self._journal
             if reports.is_after(number, survey.after)
         ]
         url, seen = self._dashboard
-        return reports.Job(
+        return reports.JobReport(
             list(self._clients.values()),
             [group.report() for group in lead.groups.values()],
             stalls,
@@ -120,7 +120,7 @@ class Census:
             url if now - seen < WATCHED_SECONDS else None,
         )
 
-    def _refusal(self, client: reports.Client, count: int) -> None:
+    def _refusal(self, client: reports.SessionReport, count: int) -> None:
         self._refused += count
         if (now := runtime.now()) >= self._refusal_due:
             self._refusal_due = now + REFUSAL_SECONDS
@@ -128,15 +128,15 @@ class Census:
                 "refusal", f"Worker {client.rank} ({client.name}) had NaN or infinity refused"
             )
 
-    def _enrol(self, member: Member) -> reports.Client:
-        client = reports.Client(member.session, member.name, member.group.name, member.rank)
+    def _enrol(self, member: Member) -> reports.SessionReport:
+        client = reports.SessionReport(member.session, member.name, member.group.name, member.rank)
         for session in list(self._departed):
             if (self._clients[session].group, self._clients[session].rank) == _place(client):
                 self._forget(session)
         self._clients[member.session], self._heard[member.session] = client, runtime.now()
         return client
 
-    def _depart(self, client: reports.Client) -> None:
+    def _depart(self, client: reports.SessionReport) -> None:
         """A worker stays in view until another takes its rank."""
         self._departed.append(client.session)
         others = (each for each in self._clients.values() if each is not client)
@@ -150,5 +150,5 @@ class Census:
         del self._clients[session], self._heard[session]
 
 
-def _place(client: reports.Client) -> tuple[str, int | None]:
+def _place(client: reports.SessionReport) -> tuple[str, int | None]:
     return client.group, client.rank

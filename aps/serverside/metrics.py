@@ -12,14 +12,14 @@ from aps.store.store import Store
 from aps.store.table import Table
 
 
-class Gauges:
+class Metrics:
     def __init__(self, store: Store) -> None:
         self.received = self.sent = 0
         self.staleness = defaultdict[str, dict[int, int]](lambda: defaultdict(int))  # by group
         self.blocked = defaultdict[int, Stopwatch](Stopwatch)  # by session
         self._store = store
 
-    def read(self, *, sample: bool) -> reports.Shard:
+    def read(self, *, sample: bool) -> reports.ShardReport:
         """With `sample`, the tables shown also measure their next gradient."""
         store = self._store
         shown = heapq.nlargest(
@@ -31,7 +31,7 @@ class Gauges:
                 table.sample = table.sample or Sample(table.shard)
                 table.sample.arm(tensors)
                 tensors -= len(table.shard.layout.names)
-        return reports.Shard(
+        return reports.ShardReport(
             clock=runtime.now(),
             busy=time.process_time(),
             device=store.backend.name,
@@ -45,9 +45,9 @@ class Gauges:
             blocked={session: watch.seconds for session, watch in self.blocked.items()},
         )
 
-    def _table(self, table: Table) -> reports.Table:
+    def _table(self, table: Table) -> reports.TableReport:
         shard = table.shard
-        return reports.Table(
+        return reports.TableReport(
             shard.name,
             table.group,
             shard.layout.dtype,

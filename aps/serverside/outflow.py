@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from aps.protocol.frames import DATA, pack
-from aps.serverside.metrics import Gauges
+from aps.serverside.metrics import Metrics
 from aps.serverside.pulls import Pull
 from aps.store.table import Table
 from aps.transport.stream import Stream
@@ -22,7 +22,7 @@ class Outflow:
     def __init__(
         self,
         stream: Stream,
-        gauges: Gauges,
+        gauges: Metrics,
         watch: Callable[[Table], None],
         later: Callable[[], None],
     ) -> None:

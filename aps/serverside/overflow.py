@@ -35,10 +35,10 @@ class Overflows:
         self._sweep: Iterator[int] = iter(())
         self._swept_at: object = None
 
-    def report(self) -> list[reports.Overflow]:
+    def report(self) -> list[reports.OverflowReport]:
         tables = self._store.tables
         return [
-            reports.Overflow(tables[table].shard.name, next(iter(blocks.values())))
+            reports.OverflowReport(tables[table].shard.name, next(iter(blocks.values())))
             for table, blocks in self._found.items()
             if table in tables
         ][:SHOWN]

@@ -11,7 +11,7 @@ from aps.base import runtime
 from aps.base.errors import ApsError, CheckpointError, LimitError, MismatchError, ProtocolError
 from aps.base.tasks import Tasks
 from aps.control import image
-from aps.control.catalog import Entry
+from aps.control.catalog import CatalogEntry
 from aps.control.lead import Lead
 from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
@@ -22,8 +22,8 @@ from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.checkpoint.restorer import begin, caught_up, consult, restoration
 from aps.serverside.checkpoint.saver import Saver
 from aps.serverside.event_log import EventLog, Follower
-from aps.serverside.journal import Census
-from aps.serverside.metrics import Gauges
+from aps.serverside.journal import Journal
+from aps.serverside.metrics import Metrics
 from aps.serverside.overflow import Overflows
 from aps.serverside.settings import Settings
 from aps.serverside.watches import watch
@@ -52,11 +52,11 @@ class Desk:
         on_event: Callable[[m.Event], None],
     ) -> None:
         self.instance, self.epoch = standing.instance, standing.epoch
-        self.job: tuple[m.Server, ...] = ()
+        self.job: tuple[m.ServerId, ...] = ()
         self.founding = m.Founding()
         self.lead: Lead | None = None
         self.events: EventLog | None = None
-        self.gauges, self._census = Gauges(store), Census()
+        self.gauges, self._census = Metrics(store), Journal()
         self._tasks, self._overflows = Tasks(settings.on_fault), Overflows(store)
         self.saver = Saver(
             store, settings.folder, feed.gate, self._overflows, self._tasks, self._tell_lead_soon
@@ -120,11 +120,11 @@ class Desk:
             self._refuse(session, number, error)
         self._settle()
 
-    def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Standing:
+    def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Status:
         if session in self._silence:
             self._silence[session] = 0.0
         self._census.hear(session, beat)
-        return self.lead.heartbeat(session) if self.lead else m.Standing()
+        return self.lead.heartbeat(session) if self.lead else m.Status()
 
     def connection(self, session: int, *, up: bool) -> None:
         """Note that a session's control connection has come or gone."""
@@ -156,7 +156,7 @@ class Desk:
         match body:
             case m.Bind():
                 self._later(session, number, self._bind(body))
-            case m.Browse() | m.Manifest() | m.Vouch():
+            case m.Browse() | m.ManifestText() | m.Vouch():
                 self._later(session, number, consult(self._store, self._settings.folder, body))
             case m.Survey():
                 self._send(session, number, self._survey(body))
@@ -267,8 +267,10 @@ class Desk:
         )
         self.lead.saves.every = settings.checkpoint_every if settings.folder else 0
         tables = store.tables.values()
-        entries = (Entry(t.id, t.declaration, t.initialiser, t.home, self._applied) for t in tables)
-        image.impose(self.lead, standing.lead or image.Image(), entries)
+        entries = (
+            CatalogEntry(t.id, t.declaration, t.initialiser, t.home, self._applied) for t in tables
+        )
+        image.impose(self.lead, standing.lead or image.LeadImage(), entries)
         self._census.adopt(self.lead)
         self.events = EventLog(others, self._applied, self._hear, settings.on_fault)
         self.events.kept.extend(standing.kept if others else ())

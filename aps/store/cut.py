@@ -8,7 +8,7 @@ from aps.store.mark import Mark
 from aps.store.table import Table
 
 
-class Cut:
+class ShardCut:
     """A store has two, which overlap freely: one for readers, and one for checkpoints."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Cut:
             table.fences.append(fence)
         self.on_news()
 
-    def mark(self, mark: m.Mark, sessions: Collection[int]) -> None:
+    def mark(self, mark: m.MarkCut, sessions: Collection[int]) -> None:
         for table, fence in self._fences.items():
             owed = mark.owed.get(table.id, {}) if table.shard.blocks else {}
             fence.owed = {session: last for session, last in owed.items() if session in sessions}

@@ -1,6 +1,6 @@
 """A table as plain data, apart from its arrays.
 
-A `Description` is the same on every shard, and is all that a checkpoint needs. An `Image` adds
+A `Description` is the same on every shard, and is all that a checkpoint needs. An `TableImage` adds
 where each write and round has got to on one shard, which a backup needs too.
 """
 
@@ -23,7 +23,7 @@ from aps.store.table import Table
 
 
 class Description(Struct, frozen=True):
-    table: m.Table
+    table: m.Declaration
     home: m.Count | None
     rules: list[RuleSpec]
     groups: list[m.Count]  # which of those each tensor takes
@@ -37,7 +37,7 @@ class Description(Struct, frozen=True):
             raise MismatchError(f"table {self.table.name!r} lacks a rule for some tensor")
 
 
-class Image(Struct, frozen=True, tag=True):
+class TableImage(Struct, frozen=True, tag=True):
     id: int
     description: Description
     initialiser: int | None
@@ -83,7 +83,7 @@ def revive(store: Store, number: int, description: Description) -> Table:
     return table
 
 
-def image_of(table: Table) -> Image:
+def image_of(table: Table) -> TableImage:
     shard, assignments = table.shard, table.assignments
     cursors = [
         (c.session, c.readonly, c.initial, c.sequence, c.block, c.kind, c.terms, c.staleness,
@@ -94,14 +94,14 @@ def image_of(table: Table) -> Image:
         block: (t.averaging, t.absent, t.weight, t.staleness, t.begun, t.divided, t.rank, t.terms)
         for block, t in (table.accumulator.tallies.items() if table.accumulator else ())
     }
-    return Image(
+    return TableImage(
         table.id, describe(table), table.initialiser, table.equipment, list(shard.arrays),
         shard.versions, shard.steps(), cursors, table.rounds.state if table.rounds else None,
         tallies, (assignments.completed, assignments.torn, assignments.pushed, assignments.intact),
     )  # fmt: skip
 
 
-def impose(store: Store, table: Table, image: Image) -> None:
+def impose(store: Store, table: Table, image: TableImage) -> None:
     """Bring a revived table, once it is equipped, to where the image's was."""
     shard, assignments = table.shard, table.assignments
 

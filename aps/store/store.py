@@ -14,7 +14,7 @@ from aps.spec.layout import INTEGERS, Layout
 from aps.spec.rules import Rule
 from aps.store import accumulator, elastic, rows
 from aps.store.cursor import Cursor
-from aps.store.cut import Cut
+from aps.store.cut import ShardCut
 from aps.store.dense import DenseShard, state_places
 from aps.store.round_index import RoundIndex
 from aps.store.row_table import RowTable
@@ -66,7 +66,7 @@ class Store:
         self.sessions: dict[int, bool] = {}  # is it a reader?
         self.rosters: dict[str, m.Roster] = {}  # by group
         self.defaults: dict[str, m.Patterns] = {}
-        self.snapshot_cut, self.checkpoint_cut = Cut(), Cut()
+        self.snapshot_cut, self.checkpoint_cut = ShardCut(), ShardCut()
         self.round_index = RoundIndex()
         self.used = 0
         self._named: dict[str, Table] = {}
@@ -76,10 +76,10 @@ class Store:
         """A number that grows with each table that is made, and each update."""
         return sum(1 + sum(table.shard.versions) for table in self.tables.values())
 
-    def check(self, change: m.Table | m.Change, home: int | None = None) -> Needs:
+    def check(self, change: m.Declaration | m.Change, home: int | None = None) -> Needs:
         """Raise if this server couldn't make the change. Nothing changes either way."""
         needs = Needs()
-        if isinstance(change, m.Table) and change.name not in self._named:
+        if isinstance(change, m.Declaration) and change.name not in self._named:
             rules, layout = self._first_rules(change), change.layout
             # Until the lead has chosen its home, a whole table needs no room.
             size = 0 if change.whole and home is None else self._part(layout, home)
@@ -96,7 +96,7 @@ class Store:
             for table, rules in self._new_rules(change).items():
                 needs.change_rules(table.shard, rules)
         if needs.memory > (free := self.allowance - self.used):
-            what = f"table {change.name!r}" if isinstance(change, m.Table) else "that change"
+            what = f"table {change.name!r}" if isinstance(change, m.Declaration) else "that change"
             raise LimitError(
                 f"{what} needs {needs.memory:,} bytes here for values and state, and "
                 f"{free:,} of {self.allowance:,} are free; add servers or raise --max-memory"
@@ -110,7 +110,7 @@ class Store:
                 return self.check(event.table, event.home)
             case m.Ruled():
                 shard = self.table(event.table).shard
-                return self.check(m.Table(shard.name, shard.layout, event.rules))
+                return self.check(m.Declaration(shard.name, shard.layout, event.rules))
         return self.check(event) if isinstance(event, m.Change) else Needs()
 
     def apply(self, event: m.Event) -> None:
@@ -136,7 +136,7 @@ class Store:
                 self.round_index.forget_table(event.table)
             case m.Ruled():
                 table = self.table(event.table)
-                self._set_rules(m.Table(table.shard.name, table.shard.layout, event.rules))
+                self._set_rules(m.Declaration(table.shard.name, table.shard.layout, event.rules))
                 table.own_rules, table.declaration = (
                     True,
                     replace(table.declaration, rules=event.rules),
@@ -147,7 +147,7 @@ class Store:
                 self._equip(self.table(event.table), event)
             case m.Hold():
                 self._cut(event).hold(event, [self.table(table) for table in event.tables])
-            case m.Mark():
+            case m.MarkCut():
                 self._cut(event).mark(event, self.sessions)
             case m.Uncut():
                 self._cut(event).end()
@@ -195,7 +195,7 @@ class Store:
                 passed[table.id] = table.rounds.completed(session)
         return passed
 
-    def _cut(self, event: m.Hold | m.Mark | m.Uncut) -> Cut:
+    def _cut(self, event: m.Hold | m.MarkCut | m.Uncut) -> ShardCut:
         return self.checkpoint_cut if event.checkpoint else self.snapshot_cut
 
     def _declare(self, event: m.Declared) -> None:
@@ -247,12 +247,14 @@ class Store:
             self.charge(table)
             self._call_roll(table)
 
-    def _first_rules(self, table: m.Table) -> list[Rule]:
+    def _first_rules(self, table: m.Declaration) -> list[Rule]:
         if table.rules:
             return self.rulebook.assign(table.rules, table.layout)
         return self.rulebook.suggest(self.defaults.get(table.group), table.layout)
 
-    def _new_rules(self, change: m.Table | m.Configure | m.Default) -> dict[Table, list[Rule]]:
+    def _new_rules(
+        self, change: m.Declaration | m.Configure | m.Default
+    ) -> dict[Table, list[Rule]]:
         """The tables whose rules this would change, each with what they would be."""
         if isinstance(change, m.Configure):
             table = self.table(change.table)
@@ -274,7 +276,7 @@ class Store:
             require_same_kinds(table.shard.name, table.shard.layout, table.shard.rules, rules)
         return {table: rules for table, rules in new.items() if rules}
 
-    def _set_rules(self, change: m.Table | m.Configure | m.Default) -> None:
+    def _set_rules(self, change: m.Declaration | m.Configure | m.Default) -> None:
         if isinstance(change, m.Default) and change.weak:
             earlier = self.defaults.get(change.group)
             if earlier and not _only_assigns(earlier):

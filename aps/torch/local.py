@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from aps.base.loops import everyone
 from aps.clientside.binding import Work
-from aps.clientside.local_steps import Cadence
+from aps.clientside.local_steps import LocalSteps
 from aps.spec.algorithms import Algorithm, Averaging
 from aps.spec.consistency import Sync
 from aps.stepper import cadence
@@ -23,7 +23,7 @@ class Local(Training):
     ) -> None:
         super().__init__(tables, optimizer, call)
         self._algorithm = algorithm
-        self._cadences: dict[Part, Cadence] = {}
+        self._cadences: dict[Part, LocalSteps] = {}
         self._steps = 0  # since the last meeting
         self._stepping = False
 

@@ -20,7 +20,7 @@ class Part:
     def __init__(
         self,
         member: Membership,
-        declaration: m.Table,
+        declaration: m.Declaration,
         tensors: Mapping[str, Tensor],
         check_finite: bool,
     ) -> None:

@@ -96,7 +96,9 @@ class Tables:
         self.inventory.require(layouts + [each.layout for each in found.values()], root)
         for name in sorted(found, key=lambda name: found[name].table):
             layout = found[name].layout
-            await self._open(session, m.Table(name, layout, None if layout.viewed else self._rules))
+            await self._open(
+                session, m.Declaration(name, layout, None if layout.viewed else self._rules)
+            )
 
     async def _find(
         self, session: Session, name: str, *, patient: bool = False
@@ -104,32 +106,34 @@ class Tables:
         answer = await session.call(session.monitor.ask(m.Find(name, patient), m.Message))
         return answer if isinstance(answer, m.Attached) else None
 
-    def _first_tables(self, trained: Collection[str]) -> Iterator[m.Table]:
+    def _first_tables(self, trained: Collection[str]) -> Iterator[m.Declaration]:
         inventory = self.inventory
         if not trained:
-            yield m.Table(self._root, inventory.byte_layout(inventory.tensors), loose=True)
+            yield m.Declaration(self._root, inventory.byte_layout(inventory.tensors), loose=True)
             return
         yield from self._missing_tables(trained, 0)
         if frozen := [n for n in inventory.tensors if n not in {*trained, *inventory.buffers}]:
-            yield m.Table(f"{self._root}/frozen", inventory.byte_layout(frozen), loose=True)
+            yield m.Declaration(f"{self._root}/frozen", inventory.byte_layout(frozen), loose=True)
 
-    def _missing_tables(self, trained: Collection[str], first_round: int) -> Iterator[m.Table]:
+    def _missing_tables(
+        self, trained: Collection[str], first_round: int
+    ) -> Iterator[m.Declaration]:
         inventory, by_dtype = self.inventory, dict[str, list[str]]()
         for name, tensor in inventory.tensors.items():
             if name in trained and name not in self.covered:
                 by_dtype.setdefault(dtype_of(tensor), []).append(name)
         for names, name in zip(by_dtype.values(), self._unopened(), strict=False):
-            yield m.Table(name, inventory.layout(names), self._rules, first_round=first_round)
+            yield m.Declaration(name, inventory.layout(names), self._rules, first_round=first_round)
         if trained and inventory.buffers and not self.buffers:
             name, layout = f"{self._root}/buffers", inventory.byte_layout(inventory.buffers)
-            yield m.Table(name, layout, first_round=first_round, loose=True)
+            yield m.Declaration(name, layout, first_round=first_round, loose=True)
 
     def _unopened(self) -> Iterator[str]:
         numbered = (f"{self._root}/{number}" for number in itertools.count(1))
         return (name for name in itertools.chain([self._root], numbered) if name not in self.parts)
 
     async def _open(
-        self, session: Session, table: m.Table, first: Work[None] | None = None
+        self, session: Session, table: m.Declaration, first: Work[None] | None = None
     ) -> None:
         new = Part(self.member, table, self.inventory.tensors, self.check_finite)
         await new.open(session, first)

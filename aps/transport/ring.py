@@ -23,7 +23,7 @@ class End:
         self._slots, self._taken = [], memoryview(bytearray(8)).cast("Q")
 
 
-class Writer(End):
+class RingWriter(End):
     def __init__(self, memory: memoryview) -> None:
         super().__init__(memory)
         self._free = list(range(SLOTS))  # the last one back is next, since it is still in cache
@@ -44,7 +44,7 @@ class Writer(End):
         return slot
 
 
-class Reader(End):
+class RingReader(End):
     def slot(self, slot: int, length: int) -> memoryview:
         return self._slots[slot % SLOTS][:length]
 

@@ -23,7 +23,7 @@ from aps.base import libc
 from aps.base.address import Address
 from aps.base.errors import ProtocolError, _SharingError
 from aps.protocol.frames import HEADER, MAPPED, NUDGE, RINGED, ROOM, Header, pack
-from aps.transport.ring import RING_BYTES, Reader, Writer
+from aps.transport.ring import RING_BYTES, RingReader, RingWriter
 from aps.transport.stream import SMALL, Handler, Stream
 
 EXTENT = struct.Struct("<QI")  # an offset in the arena, and a length
@@ -94,7 +94,7 @@ class SharedStream(Stream):
     ) -> None:
         super().__init__(sock, handler, message_limit)
         self.parser.on_carrier = self._on_carrier
-        self._out, self._in = Writer(memory.outbound), Reader(memory.inbound)
+        self._out, self._in = RingWriter(memory.outbound), RingReader(memory.inbound)
         self._arena = memory.arena
         self._arrays = memoryview(b"")  # the start of the arena, as far as blocks have needed
         self._hang_up = select.poll()

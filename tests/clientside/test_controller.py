@@ -5,7 +5,7 @@ import pytest
 
 import aps
 from aps import AdjustLR, Plan, Train, Validate
-from aps.control.controller import Controller
+from aps.control.controller import Dispatcher
 from aps.protocol.messages import Consult
 from tests.support.children import answer, worker_process
 from tests.support.jobs import until_waiting
@@ -84,7 +84,7 @@ async def test_a_synchronous_worker_with_no_batches_holds_up_no_round(serve):
 async def test_every_batch_and_validation_is_done_once_whoever_comes_and_goes(seed):
     rng = random.Random(seed)
     plan = Plan(rng.randint(1, 4), rng.randint(1, 9), rng.randint(1, 4))
-    controller, holding, asking, done = Controller(plan), {}, set(), []
+    controller, holding, asking, done = Dispatcher(plan), {}, set(), []
     for number in range(1, 10_000):
         session = rng.randrange(4)
         if rng.random() < 0.1:

@@ -220,14 +220,14 @@ async def test_a_restore_on_other_servers_goes_on_exactly(serve, device, tmp_pat
 async def test_a_checkpoint_copies_only_the_rows_that_change(serve, device, tmp_path, monkeypatch):
     job = await serve(checkpoint_dir=tmp_path, device=device)
     store, saver = await table(job, (100_000, 64), aps.SGD(1, momentum=0.5)), await job.store()
-    before, write = await everything(store, 100_000), shardfile.Writer.write
+    before, write = await everything(store, 100_000), shardfile.FileWriter.write
     loop, pushed = asyncio.get_running_loop(), asyncio.Event()
 
     def write_later(writer, chunks):
         asyncio.run_coroutine_threadsafe(pushed.wait(), loop).result()
         write(writer, chunks)
 
-    monkeypatch.setattr(shardfile.Writer, "write", write_later)
+    monkeypatch.setattr(shardfile.FileWriter, "write", write_later)
     saving, cut = saver.checkpoint(), job.servers[0].store.checkpoint_cut
     mark = await eventually(lambda: next(iter(cut.marks.values()), None))
     for step in 100, 50:

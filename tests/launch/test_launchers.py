@@ -8,7 +8,7 @@ import tempfile
 import threading
 
 from aps.base.processes import python
-from aps.launch.output import Relay
+from aps.launch.output import PrefixedOutput
 from tests.support.jobs import free_port
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -78,7 +78,7 @@ def test_servers_as_ray_actors(alone):
 
 
 def test_a_slow_reader_loses_no_output():
-    (ours, theirs), relay = os.pipe(), Relay()
+    (ours, theirs), relay = os.pipe(), PrefixedOutput()
     with relay.pipe("", theirs) as child:
         child.write(b"line\n" * 20_000)  # more than the reader's pipe holds
     draining = threading.Thread(target=relay.drain, args=[0.1])

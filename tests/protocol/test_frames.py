@@ -82,7 +82,7 @@ def test_byte_by_byte():
 
 @given(st.binary(max_size=300), st.integers(0, 200), st.integers(1, 255))
 def test_damage_is_a_protocol_error_or_nothing(junk, position, flip):
-    table = m.Table("t", Layout("float32", ("a", "b"), ((2, 3), (4,))))
+    table = m.Declaration("t", Layout("float32", ("a", "b"), ((2, 3), (4,))))
     damaged = bytearray(PREAMBLE + frames.message(m.Attach(table)) + junk)
     damaged[position % len(damaged)] ^= flip
     with contextlib.suppress(ProtocolError):

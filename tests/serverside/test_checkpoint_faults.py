@@ -49,7 +49,7 @@ def own_disks(shared, *folders):
 @pytest.mark.parametrize(
     ("stage", "survives"),
     [
-        ("shardfile.Writer, 'write', 1", 3),
+        ("shardfile.FileWriter, 'write', 1", 3),
         ("shardfile, '_sync', 1", 3),  # before the file's rename
         ("shardfile, '_sync', 2", 3),  # after it
         ("shardfile, '_sync', 4", 3),  # before the manifest's

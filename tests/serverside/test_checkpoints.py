@@ -143,7 +143,7 @@ async def test_checkpoints_during_training_are_cuts_and_the_last_three_stay(serv
 
 
 async def test_training_goes_on_while_a_checkpoint_is_written(serve, tmp_path, monkeypatch, device):
-    loop, writing, write = asyncio.get_running_loop(), asyncio.Event(), shardfile.Writer.write
+    loop, writing, write = asyncio.get_running_loop(), asyncio.Event(), shardfile.FileWriter.write
     stepped = loop.create_future()
 
     async def pause():
@@ -158,7 +158,7 @@ async def test_training_goes_on_while_a_checkpoint_is_written(serve, tmp_path, m
     async with Job(1, checkpoint_dir=tmp_path, device=device) as job:
         [ps] = await job.crew(1, 12 * BLOCK, **rule)
         await ps.step()
-        monkeypatch.setattr(shardfile.Writer, "write", slowly)
+        monkeypatch.setattr(shardfile.FileWriter, "write", slowly)
         checkpoint = (await job.join(zeros(12 * BLOCK), readonly=True)).checkpoint()
         await writing.wait()
         await ps.step()

@@ -42,7 +42,7 @@ def fill_the_disk(monkeypatch):
     def full(writer, chunks):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(shardfile.Writer, "write", full)
+    monkeypatch.setattr(shardfile.FileWriter, "write", full)
 
 
 @pytest.fixture

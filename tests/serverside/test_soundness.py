@@ -163,16 +163,16 @@ async def test_a_folder_that_is_deleted_is_made_again(serve, tmp_path, caplog):
 
 @pytest.mark.parametrize("method", ["write", "finish"])
 async def test_a_save_whose_folder_is_deleted_under_it_fails(serve, tmp_path, monkeypatch, method):
-    job, real = await serve(checkpoint_dir=tmp_path), getattr(shardfile.Writer, method)
+    job, real = await serve(checkpoint_dir=tmp_path), getattr(shardfile.FileWriter, method)
     [ps] = await job.crew(1, 20 * BLOCK)
 
     def then_delete(writer, *arguments):
-        monkeypatch.setattr(shardfile.Writer, method, real)
+        monkeypatch.setattr(shardfile.FileWriter, method, real)
         result = real(writer, *arguments)
         shutil.rmtree(tmp_path / "checkpoint-000001")
         return result
 
-    monkeypatch.setattr(shardfile.Writer, method, then_delete)
+    monkeypatch.setattr(shardfile.FileWriter, method, then_delete)
     with pytest.raises(aps.CheckpointError, match="No such file"):
         await ps.checkpoint()
     assert (await ps.checkpoint(), numbers(tmp_path)) == (2, [2])

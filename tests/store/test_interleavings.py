@@ -23,7 +23,7 @@ from aps.store.rulebook import Rulebook
 from aps.store.store import Store
 
 WORKERS, FIRST, SERVERS, BLOCKS, BASE = 6, 3, 2, 3, 64
-TABLE = m.Table("t", Layout("int64", ("t",), ((SERVERS * BLOCKS,),)), {"*": aps.Add().spec()})
+TABLE = m.Declaration("t", Layout("int64", ("t",), ((SERVERS * BLOCKS,),)), {"*": aps.Add().spec()})
 backend = functools.cache(CpuBackend)
 
 
@@ -167,7 +167,7 @@ class World:
         yield from self.ask(session, m.Join("reader", "t", True, 0, None))
         self.table = (yield from self.ask(session, m.Attach(TABLE))).table
         while self.snapshots < 6:
-            taken, found = (yield from self.ask(session, m.Snapshot(self.table))), {}
+            taken, found = (yield from self.ask(session, m.TakeSnapshot(self.table))), {}
             yield from self.together(self.read(s, session, found, True) for s in self.stores)
             if (yield from self.ask(session, m.Release(taken.cut))).kept:
                 self.snapshots += 1

@@ -19,7 +19,7 @@ from aps.store.store import Store
 from tests.support.jobs import BLOCK
 
 LAYOUT = Layout("float32", ("a", "b"), ((BLOCK // 2,), (2 * BLOCK,)))
-TABLE = m.Table("t", LAYOUT, {"*": aps.Add().spec()})
+TABLE = m.Declaration("t", LAYOUT, {"*": aps.Add().spec()})
 backend = functools.cache(CpuBackend)
 
 

@@ -25,7 +25,7 @@ class Wire:
 
     async def ask(self, request, number=1):
         self.send(frames.message(request, number))
-        while isinstance(answer := await self.receive(), messages.Standing):
+        while isinstance(answer := await self.receive(), messages.Status):
             pass
         return answer
 

@@ -73,7 +73,7 @@ class Keyring:
             [(_, entry, tensor)] = self.writes(ASSIGN, each, given)
             assert isinstance(tensor, Tensor)
             layout = Layout(tensor.dtype.name, (str(each),), (tensor.shape,))
-            table = m.Table(entry.name, layout, rules, whole=layout.size < SPLIT_FROM)
+            table = m.Declaration(entry.name, layout, rules, whole=layout.size < SPLIT_FROM)
             tables.append((entry, table, tensor))
 
         async def initialise() -> None:
@@ -103,7 +103,7 @@ class Keyring:
         entry = self._entry(values.plain_key(key))
         rules = patterns(optimizer, self._member.options.workers)
         layout = row_layout(entry.key, shape, dtype)
-        table = m.Table(entry.name, layout, rules, loose=True, scatter=first)
+        table = m.Declaration(entry.name, layout, rules, loose=True, scatter=first)
 
         async def initialise() -> None:
             await (session := self._member.live()).opened()
@@ -247,7 +247,7 @@ class Keyring:
             operation.result = made if as_list else made[0]
 
     async def _initialise(
-        self, session: Session, entry: Entry, declaration: m.Table, tensor: Tensor | None
+        self, session: Session, entry: Entry, declaration: m.Declaration, tensor: Tensor | None
     ) -> None:
         async with entry.lock, self._room:
             attached = await attach(session, declaration)

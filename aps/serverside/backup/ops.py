@@ -12,7 +12,7 @@ from aps.base.errors import ApsError, ProtocolError
 from aps.control import image as control
 from aps.protocol import messages as m
 from aps.protocol.reports import Saving
-from aps.store.image import Image
+from aps.store.image import TableImage
 
 SUM = 2**16 - 1  # in the place of an array's number, for the accumulator
 SILENT_SECONDS = 2.0  # before either end takes the other for frozen or cut off
@@ -23,11 +23,11 @@ class Standing(Struct, tag=True):
 
     instance: int
     epoch: int = 0
-    job: tuple[m.Server, ...] = ()
+    job: tuple[m.ServerId, ...] = ()
     founding: m.Founding = m.Founding()
     applied: int = 0
     kept: list[tuple[int, m.Event]] = []  # that some shard has yet to apply
-    lead: control.Image | None = None
+    lead: control.LeadImage | None = None
     saving: Saving | None = None
     begun: int = 0  # the latest checkpoint, whether or not it was saved
     founded_with: int = 0  # `Store.age`, once it had restored
@@ -35,7 +35,7 @@ class Standing(Struct, tag=True):
 
 
 class Begin(Struct, frozen=True, tag=True):
-    """Forget all else. An `Image` of each table follows, and then their blocks among other ops."""
+    """Forget all else. Each table's image follows, and then its blocks among other ops."""
 
     standing: Standing
     index: int
@@ -71,7 +71,7 @@ class Decided(Struct, frozen=True, tag=True):
     """Events, and the lead as they leave it."""
 
     events: list[m.Event]
-    lead: control.Image | None
+    lead: control.LeadImage | None
     delivered: int  # the last event that every shard has
 
 
@@ -95,7 +95,7 @@ class Handover(Struct, frozen=True, tag=True):
     saved: bool
 
 
-Op = Begin | Image | Reply | Counts | Whole | Decided | Agree | Skip | Check | Handover
+Op = Begin | TableImage | Reply | Counts | Whole | Decided | Agree | Skip | Check | Handover
 _decoder = msgspec.msgpack.Decoder(Op)
 
 

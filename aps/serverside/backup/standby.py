@@ -120,7 +120,7 @@ class Standby(Handler):
                 store.index, store.servers = op.index, op.servers
                 store.allowance = op.max_memory
                 store.sessions, store.rosters, store.defaults = op.sessions, op.rosters, op.defaults
-            case image.Image():
+            case image.TableImage():
                 await self._revive(op)
             case ops.Reply():
                 store.table(op.table).cursors[op.session].replies[op.block] = op.payload
@@ -140,7 +140,7 @@ class Standby(Handler):
         if store.used > store.max_memory:
             raise LimitError("that shard needs more than this server's --max-memory")
 
-    async def _revive(self, op: image.Image) -> None:
+    async def _revive(self, op: image.TableImage) -> None:
         store, description = self._store, op.description
         part = description.table.layout.shards(store.servers, description.home)[store.index]
         await self._compile(image.needs_of(store, description, part.size))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from aps.base.errors import CheckpointError, UsageError
 from aps.serverside.checkpoint.folder import NAME, Folder
 from aps.serverside.checkpoint.manifest import Manifest
-from aps.serverside.checkpoint.shardfile import Reader
+from aps.serverside.checkpoint.shardfile import FileReader
 from aps.spec.layout import ANCHOR, HALVES, numpy_dtype
 
 log = logging.getLogger("aps")
@@ -74,7 +74,7 @@ def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDA
     groups = sorted({each.table.group for each in found.tables})
     if group not in (None, *groups):
         raise UsageError(f"checkpoint {found.number} has no table {group!r}, only {groups}")
-    readers = [Reader(folder.verify(found, file)) for file in found.files]
+    readers = [FileReader(folder.verify(found, file)) for file in found.files]
     chosen = [(n, t.table) for n, t in enumerate(found.tables) if group in (None, t.table.group)]
     tensors, owners = dict[str, NDArray[Any]](), dict[str, str]()
     for number, table in chosen:  # of a model's two tables with one tensor, the later counts
@@ -94,7 +94,7 @@ def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDA
 
 
 def _tensors(
-    readers: list[Reader], found: Manifest, table: int
+    readers: list[FileReader], found: Manifest, table: int
 ) -> Iterator[tuple[str, NDArray[Any]]]:
     layout, parts = found.tables[table].table.layout, found.parts(found.tables[table])
     flat = np.empty(layout.size, layout.element)

@@ -175,7 +175,7 @@ class Folder:
 
     def commit(self, complete: Manifest, index: int) -> None:
         self.file(complete.number, index, len(complete.files)).stat()  # raises if it was deleted
-        writer = shardfile.Writer(self._manifest(complete.number))
+        writer = shardfile.FileWriter(self._manifest(complete.number))
         try:
             writer.write([manifest.encode(complete)])
             writer.finish()

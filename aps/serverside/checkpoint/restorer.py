@@ -17,7 +17,7 @@ from aps.protocol import messages as m
 from aps.serverside.checkpoint import manifest
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
-from aps.serverside.checkpoint.shardfile import Reader
+from aps.serverside.checkpoint.shardfile import FileReader
 from aps.shards import Shard
 from aps.store import image
 from aps.store.dense import DenseShard
@@ -26,7 +26,7 @@ from aps.store.store import Store
 
 
 async def consult(
-    store: Store, folder: Folder | None, body: m.Browse | m.Manifest | m.Vouch
+    store: Store, folder: Folder | None, body: m.Browse | m.ManifestText | m.Vouch
 ) -> m.Message:
     """Answer a client that is choosing a checkpoint."""
     if isinstance(body, m.Vouch):
@@ -35,7 +35,9 @@ async def consult(
         return await folder.run(folder.shelf) if folder else m.Shelf()
     with contextlib.suppress(CheckpointError):
         if folder:
-            return m.Manifest(body.number, (await folder.run(partial(folder.read, body.number)))[0])
+            return m.ManifestText(
+                body.number, (await folder.run(partial(folder.read, body.number)))[0]
+            )
     return body
 
 
@@ -84,7 +86,7 @@ class Restorer:
         self._store, self._folder, self._index, self._servers = store, folder, index, servers
         self._tables = _rehomed(self.manifest, servers)
         self._parts = [t.table.layout.shards(servers, t.home)[index] for t in self._tables]
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[int, FileReader] = {}
 
     async def vouch(self) -> m.Done:
         """Raise unless `restore` would work."""
@@ -99,7 +101,7 @@ class Restorer:
         sources = {index for table in range(len(needs)) for index, *_ in self._sources(table)}
         for index in sorted(sources):
             path = await folder.run(partial(folder.verify, found, found.files[index]))
-            self._readers[index] = Reader(path)
+            self._readers[index] = FileReader(path)
         for each in needs:
             if not store.backend.has(each.dtypes, each.variants):
                 await folder.run(partial(each.compile, store.backend))

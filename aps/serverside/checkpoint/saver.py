@@ -90,7 +90,7 @@ class Saver:
                 # Every shard has applied the same events, so these are the same on all.
                 self._tables = list(map(describe, store.checkpoint_cut.marks))
                 self._defaults = dict(store.defaults)
-            case m.Write() if self.report:
+            case m.WriteFile() if self.report:
                 self._start(partial(self._write, founding.label), self.report)
             case m.Commit() if self.report:
                 self._uncommitted = None  # another server's manifest may name it from now on
@@ -159,7 +159,7 @@ class Saver:
         if await folder.run(folder.highest) >= report.number:  # another has saved here since
             await folder.step_aside(self._lead)
         self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
-        writer, batch, size = shardfile.Writer(self._uncommitted), list[bytes](), 0
+        writer, batch, size = shardfile.FileWriter(self._uncommitted), list[bytes](), 0
         try:
             async for chunk in self._chunks(report):
                 batch.append(chunk)

@@ -42,7 +42,7 @@ def header(contents: Contents) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-class Writer:
+class FileWriter:
     """A file that is whole and synced under its name, or else absent."""
 
     def __init__(self, path: Path) -> None:
@@ -87,7 +87,7 @@ def verify(path: Path, expected: ShardFile) -> None:
         raise CheckpointError(f"{path} is damaged: its checksum is wrong")
 
 
-class Reader:
+class FileReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._explained():

@@ -12,7 +12,7 @@ from aps.base.errors import ApsError, MismatchError, UnavailableError
 from aps.base.loops import ticks
 from aps.base.tasks import OnFault, Tasks
 from aps.discovery.gateway import SetupError
-from aps.discovery.records import Ended, Node
+from aps.discovery.records import Ending, Node
 from aps.discovery.registry import LEASE_SECONDS, Registry
 from aps.serverside.backup.ops import Standing
 from aps.serverside.connections import Switchboard
@@ -33,7 +33,7 @@ class Election:
         node: Node,
         board: Switchboard,
         access: Access,
-        on_ended: Callable[[Ended], None],
+        on_ended: Callable[[Ending], None],
         on_fault: OnFault,
     ) -> None:
         self._changed = asyncio.Event()
