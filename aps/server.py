@@ -1,16 +1,16 @@
 """A shard server: one process, one loop, no locks.
 
-This is its life, from listening to its last checkpoint. `switchboard.py` has its connections.
+This is its life, from listening to its last checkpoint. `serverside/roles.py` has what it is
+meanwhile.
 """
 
 import asyncio
 import contextlib
-import logging
-import socket
+import dataclasses
 import ssl
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from aps.base import limits, runtime
 from aps.base.access import Access
@@ -22,21 +22,19 @@ from aps.discovery.records import Ending, Node
 from aps.kernels.devices import open_device
 from aps.protocol import messages as m
 from aps.serverside.advertising import public_address
+from aps.serverside.backup.ops import Standing
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
-from aps.serverside.connections import Reply, Switchboard
 from aps.serverside.departure import Departure
-from aps.serverside.requests import Desk
-from aps.serverside.settings import Settings
+from aps.serverside.roles import Roles
+from aps.serverside.settings import Reply, Settings
 from aps.spec.rules import Rule
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
 from aps.transport.listener import Listener, listen
 
 if TYPE_CHECKING:
-    from aps.serverside.election.member import Election
-
-log = logging.getLogger("aps")
+    from aps.serverside.election.election import Election
 
 TICK = 0.1
 FAREWELL_SECONDS = 2.0  # for the other shards to hear the lead's last events
@@ -45,9 +43,15 @@ OPEN = Access()
 
 
 class Server:
-    """`async with Server() as server: await server.wait()`, as `aps serve` does."""
+    """`async with Server() as server: await server.wait()`, as `aps serve` does.
 
+    `stop` may be called at any time. `wait` then saves the shard or hands it over, and leaving the
+    block closes everything. Leaving it without `wait` is a crash, as far as the shard goes.
+    """
+
+    # From when it listens
     address: Address
+    roles: Roles
 
     def __init__(
         self,
@@ -69,68 +73,64 @@ class Server:
         shards: int = 1,
         backups: int = 0,
     ) -> None:
-        self._where, self._advertise, self._insecure = (parse_host(host), port), advertise, insecure
-        self._certificate, self._join, self._shape = certificate, join, (shards, backups)
-        self._election: Election | None = None
-        self._stopping = asyncio.Event()
+        self._host, self._port, self._advertise = parse_host(host), port, advertise
+        self._insecure, self._certificate = insecure, certificate
+        self._join, self._shards, self._backups = join, shards, backups
+        self.election: Election | None = None
+        self._stopping, self._changed = asyncio.Event(), asyncio.Event()
         self._failure: Exception | None = None
         self._fault: ApsError | None = None  # which, unlike a failure, leaves the shard readable
         self._over = False  # the whole job is ending, and not just this server
+        self._hurried = asyncio.Event()
         self._tasks = Tasks(self._on_fault)
-        rulebook, backend = Rulebook(rules), open_device(device, self.stop)
-        self.store = Store(backend, rulebook, max_memory or backend.capacity)
-        folder = Folder(checkpoint_dir, join.job if join else None) if checkpoint_dir else None
-        replicated = bool(join and backups)
+        backend = open_device(device, self.stop, self._on_device_ready)
+        self.store = Store(backend, Rulebook(rules), max_memory or backend.capacity)
+        job = join.job if join else None
+        self._folder = Folder(checkpoint_dir, job) if checkpoint_dir else None
         self._settings = Settings(
-            access,
-            evict_after,
-            exit_when_done,
-            folder,
-            checkpoint_every,
-            replicated,
-            self._on_fault,
-        )
-        self.board = Switchboard(self.store, self._settings, self._end_job)
-        self._departure = Departure(
-            self.board, lambda: self._election.tenure if self._election else None
+            access=access,
+            evict_after=evict_after,
+            exit_when_done=exit_when_done,
+            folder=self._folder,
+            checkpoint_every=checkpoint_every,
+            on_fault=self._on_fault,
+            on_stop=self._on_stop,
+            on_change=self._changed.set,
         )
 
-    @property
-    def desk(self) -> Desk:
-        return self.board.desk
-
-    async def __aenter__(self) -> "Server":
+    async def __aenter__(self) -> Self:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self.store.backend.close)
-            if folder := self._settings.folder:
+            if folder := self._folder:
                 stack.callback(folder.close)
             stack.push_async_callback(asyncio.sleep, 0)  # for cancelled tasks to tidy up
-            self._place(sock := stack.enter_context(listen(*self._where)))
-            found = await folder.run(folder.open) if folder else None
-            stack.push_async_callback(Listener(sock, self._certificate, self.board.accept).close)
+            sock = stack.enter_context(listen(self._host, self._port))
+            self.address = Address(*sock.getsockname()[:2])
+            settings = self._located(self._settings)
+            self._assemble(settings, await folder.run(folder.open) if folder else None)
+            stack.push_async_callback(Listener(sock, self._certificate, self.roles.accept).close)
             stack.callback(self._tasks.start(self._tick()).cancel)
-            stack.callback(self.board.stand_down)
-            if self._join:
-                await self._stand_for_election(self._join, found, stack)
-            else:
-                self.board.serve()
+            stack.callback(self.roles.close, job_over=False)
+            if self.election:
+                await stack.enter_async_context(self.election)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         async with self._stack:
             self._tasks.cancel()
-            if self._election:
-                await self._election.resign()
-            self.board.close(for_good=self._over or not self.board.feed.listed)
+            if self.election:
+                await self.election.resign()
+            self.roles.close(job_over=self._over)
 
     def stop(self, failure: Exception | None = None) -> None:
+        """With a `failure`, such as its device's, nothing can be saved."""
         self._failure = self._failure or failure
         self._stopping.set()
 
     def hurry(self) -> None:
         """Stop without waiting for a backup to catch up."""
-        self._departure.hurried = True
+        self._hurried.set()
         self.stop()
 
     async def wait(self) -> None:
@@ -144,10 +144,55 @@ class Server:
         if not self._over:
             await self._depart()
         deadline = runtime.now() + FAREWELL_SECONDS
-        while self.desk.owes_farewell and runtime.now() < deadline:
+        shard = self.roles.primary and self.roles.primary.shard
+        while shard and shard.owes_farewell and runtime.now() < deadline:
             await asyncio.sleep(0.01)
         if failure := self._failure or self._fault:
             raise failure
+
+    def _located(self, settings: Settings) -> Settings:
+        if not (is_loopback(self.address.host) or settings.access.token or self._insecure):
+            raise UsageError(
+                f"anyone who can reach {self.address} could read and change the model; "
+                "set APS_TOKEN to a secret, or pass --insecure if you trust this network"
+            )
+        public = public_address(self._host, self.address, self._advertise, self._join)
+        own = f"{runtime.current().hostname()}:{self.address.port}"
+        label = self._join.job if self._join else own
+        return dataclasses.replace(settings, address=public and str(public), label=label)
+
+    def _assemble(self, settings: Settings, found: Manifest | None) -> None:
+        if self._join:
+            from aps.serverside.election.election import Election
+            from aps.serverside.election.presence import Presence
+
+            node = self._node(settings.address or "", found)
+            presence = Presence(self._join, node, settings.access, self._changed.set)
+            settings = dataclasses.replace(
+                settings, peers=presence, node=node.number, replicated=bool(self._backups)
+            )
+            self.roles = Roles(self.store, settings)
+            self.election = Election(presence, self.roles, settings, self._changed, self._on_ended)
+        else:
+            self.roles = Roles(self.store, settings)
+            self.roles.become_primary(Standing(runtime.current().random_id()))
+        self._departure = Departure(self.roles, settings, self.election, self._hurried)
+
+    def _node(self, address: str, found: Manifest | None) -> Node:
+        """It says which shards it could restore, so that each goes to the server that has it."""
+        node = f"{runtime.current().random_id():x}", address, self._shards, self._backups
+        if not (self._folder and found):
+            return Node(*node)
+        present = [file.index for file in self._folder.present(found)]
+        if len(present) == len(found.files):
+            present = list(range(self._shards))
+        elif len(found.files) != self._shards:
+            present = []
+        return Node(*node, tuple(present), found.number)
+
+    async def _tick(self) -> None:
+        async for passed in ticks(TICK):
+            self.roles.tick(passed)
 
     async def _depart(self) -> None:
         try:
@@ -158,68 +203,34 @@ class Server:
             if not self._over:  # or the job has been stopped meanwhile, on purpose
                 raise
 
+    def _on_device_ready(self) -> None:
+        if self.roles.primary:
+            self.roles.primary.connections.release()
+
     def _on_fault(self, fault: ApsError) -> None:
         self._fault = self._fault or fault
         self.stop()
 
-    def _place(self, sock: socket.socket) -> None:
-        self.address, settings = Address(*sock.getsockname()[:2]), self._settings
-        if not (is_loopback(self.address.host) or settings.access.token or self._insecure):
-            raise UsageError(
-                f"anyone who can reach {self.address} could read and change the model; "
-                "set APS_TOKEN to a secret, or pass --insecure if you trust this network"
-            )
-        public = public_address(self._where[0], self.address, self._advertise, self._join)
-        settings.address = str(public) if public else None
-        settings.label = (
-            self._join.job if self._join else f"{runtime.current().hostname()}:{self.address.port}"
-        )
+    def _on_ended(self, ending: Ending) -> None:
+        self._over |= ending.force or not self.roles.full  # or it may still have to save
+        self.stop()
 
-    def _holds(self, folder: Folder, found: Manifest) -> tuple[int, ...]:
-        """The shards that it could restore."""
-        present, shards = folder.present(found), self._shape[0]
-        if len(present) == len(found.files):
-            return tuple(range(shards))
-        return tuple(file.index for file in present if len(found.files) == shards)
+    def _on_stop(self, request: m.Stop, reply: Reply | None) -> None:
+        self._tasks.start(self._end_job(request, reply))
 
-    async def _stand_for_election(
-        self, join: Etcd, found: Manifest | None, stack: contextlib.AsyncExitStack
-    ) -> None:
-        from aps.serverside.election.member import Election
-
-        def ended(how: Ending) -> None:
-            self._over |= how.force or not self.board.full  # or it may still have to save
-            self.stop()
-
-        folder, address = self._settings.folder, self._settings.address or ""
-        disk = (self._holds(folder, found), found.number) if folder and found else ((), 0)
-        node = Node(f"{runtime.current().random_id():x}", address, *self._shape, *disk)
-        access = self._settings.access
-        self._election = Election(join, node, self.board, access, ended, self._on_fault)
-        self._settings.lead, self._settings.node = self._election.lead, node.number
-        self._settings.may_be_alive = self._election.may_be_alive
-        await stack.enter_async_context(self._election)
-
-    def _end_job(self, request: m.Stop, reply: Reply | None) -> None:
-        async def end() -> None:
-            try:
-                if not request.force:
-                    await self._departure.save()
-            except CheckpointError as error:
-                if reply:
-                    text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"
-                    return reply(m.Refusal.of(CheckpointError(text)))
-                return self._on_fault(error)  # and any backup lives on with the unsaved shard
-            self._over = self._departure.hurried = True
-            if self._election:
-                await self.board.feed.hand_over(saved=True)  # or meant to be lost
-                await self._election.end_job(force=request.force)
+    async def _end_job(self, request: m.Stop, reply: Reply | None) -> None:
+        try:
+            if not request.force:
+                await self._departure.save()
+        except CheckpointError as error:
             if reply:
-                reply(m.Done())
-            return self.stop()
-
-        self._tasks.start(end())
-
-    async def _tick(self) -> None:
-        async for passed in ticks(TICK):
-            self.board.tick(passed)
+                text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"
+                return reply(m.Refusal.of(CheckpointError(text)))
+            return self._on_fault(error)  # and any backup lives on with the unsaved shard
+        self._over = True
+        if self.election and self.roles.primary:
+            await self.roles.primary.feed.hand_over(saved=True)  # or meant to be lost
+            await self.election.end_job(force=request.force)
+        if reply:
+            reply(m.Done())
+        return self.hurry()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,32 +12,34 @@ from aps.protocol.reports import Progress
 from aps.spec.plan import Plan
 
 
-@dataclass
-class Assignee:
+class Assignee(Struct):
     """A worker that takes orders."""
 
     adjust: bool
-    batches: range = range(0)  # its unfinished order, if that is to train
+    span: tuple[int, int] = (0, 0)  # the batches of its unfinished order, if that is to train
     validating: int | None = None  # or this epoch's validation
     request: int | None = None  # that waits for an order
     number: int = 0  # of its latest order
     told: m.Told | None = None  # that order, for a request that is repeated
 
-
-SeatImage = tuple[bool, int, int, int | None, int | None, int, m.Told | None]
+    @property
+    def batches(self) -> range:
+        return range(*self.span)
 
 
 class DispatcherImage(Struct, frozen=True):
     state: m.PlanState
-    seats: dict[int, SeatImage] = {}
+    assignees: dict[int, Assignee] = {}
     first: int | None = None  # the batch that its rate counts from
     seconds: float = 0.0
 
 
 class Dispatcher:
+    """The lead's end of a controller. A batch whose worker is lost goes to another."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.seats: dict[int, Assignee] = {}  # by session
+        self.assignees: dict[int, Assignee] = {}  # by session
         self._total = plan.epochs * plan.batches_per_epoch
         self._first = self._given = self._done = plan.start_epoch * plan.batches_per_epoch
         self._returned: deque[range] = deque()
@@ -50,8 +51,8 @@ class Dispatcher:
         state, self = image.state, cls(image.state.plan)
         self._returned = deque(range(*each) for each in state.returned)
         self._validations, self._given = deque(state.validations), state.given
-        self.seats = {s: Assignee(x[0], range(x[1], x[2]), *x[3:]) for s, x in image.seats.items()}
-        undone = [*self._returned, *(seat.batches for seat in self.seats.values())]
+        self.assignees = {session: replace(each) for session, each in image.assignees.items()}
+        undone = [*self._returned, *(assignee.batches for assignee in self.assignees.values())]
         self._done = state.given - sum(map(len, undone))
         self._first, self._seconds = (
             self._done if image.first is None else image.first,
@@ -62,37 +63,27 @@ class Dispatcher:
     def image(self, group: str) -> DispatcherImage:
         returned = [(each.start, each.stop) for each in self._returned]
         state = m.PlanState(group, self.plan, self._given, returned, list(self._validations))
-        seats = {
-            s: (
-                x.adjust,
-                x.batches.start,
-                x.batches.stop,
-                x.validating,
-                x.request,
-                x.number,
-                x.told,
-            )
-            for s, x in self.seats.items()
-        }
-        return DispatcherImage(state, seats, self._first, self._seconds)
+        return DispatcherImage(state, self.assignees, self._first, self._seconds)
 
     def saved(self, group: str) -> m.PlanState:
         """As it would be if every worker were lost now."""
         twin = Dispatcher.of(self.image(group))
-        for session in self.seats:
+        for session in self.assignees:
             twin.dismiss(session)
         return twin.image(group).state
 
     @property
     def finished(self) -> bool:
-        validating = any(seat.validating for seat in self.seats.values())
+        validating = any(assignee.validating for assignee in self.assignees.values())
         return self._done == self._total and not self._validations and not validating
 
     @property
     def progress(self) -> Progress:
         rate = (self._done - self._first) / max(self._seconds, 0.1)
         epoch = self._done // self.plan.batches_per_epoch
-        return Progress(epoch, self.plan.epochs, len(self.seats), rate, self._total - self._done)
+        return Progress(
+            epoch, self.plan.epochs, len(self.assignees), rate, self._total - self._done
+        )
 
     def follows(self, plan: Plan) -> bool:
         """Is this the same work? A worker that restarts may have its own idea of where it is."""
@@ -107,18 +98,18 @@ class Dispatcher:
 
     def consult(self, session: int, request: int, body: m.Consult) -> m.Told | None:
         """The answer, unless `orders` is to give it."""
-        if session not in self.seats:
-            self.seats[session] = Assignee(adjust=False)
+        if session not in self.assignees:
+            self.assignees[session] = Assignee(adjust=False)
             self._regrouped()
-        seat = self.seats[session]
+        assignee = self.assignees[session]
         if body.wish == "look":
             return m.Told(self.progress)
-        if body.number == seat.number and seat.told:  # its answer was lost
-            return seat.told
-        self._complete(seat)
+        if body.number == assignee.number and assignee.told:  # its answer was lost
+            return assignee.told
+        self._complete(assignee)
         if body.wish == "done":
             return m.Told(self.progress)
-        seat.request, seat.number, seat.told = request, body.number, None
+        assignee.request, assignee.number, assignee.told = request, body.number, None
         return None
 
     def orders(self, away: Collection[int] = ()) -> list[tuple[int, int, m.Told]]:
@@ -126,55 +117,58 @@ class Dispatcher:
 
         The worker of longest standing validates, unless it is `away` at a barrier.
         """
-        answers, validator = [], next((s for s in self.seats if s not in away), None)
-        for session, seat in self.seats.items():
-            if seat.request is not None and (told := self._order(seat, session == validator)):
-                answers.append((session, seat.request, told))
-                seat.request, seat.told = None, told
+        answers, validator = [], next((s for s in self.assignees if s not in away), None)
+        for session, assignee in self.assignees.items():
+            if assignee.request is not None and (
+                told := self._order(assignee, session == validator)
+            ):
+                answers.append((session, assignee.request, told))
+                assignee.request, assignee.told = None, told
         return answers
 
     def dismiss(self, session: int) -> None:
         """Hand on whatever the worker had not finished."""
-        if seat := self.seats.pop(session, None):
-            if seat.batches:
-                self._returned.append(seat.batches)
-            if seat.validating:
-                self._validations.appendleft(seat.validating)
+        if assignee := self.assignees.pop(session, None):
+            if assignee.batches:
+                self._returned.append(assignee.batches)
+            if assignee.validating:
+                self._validations.appendleft(assignee.validating)
             self._regrouped()
 
     def tick(self, seconds: float) -> None:
-        if self.seats and self._first < self._given and self._done < self._total:
+        if self.assignees and self._first < self._given and self._done < self._total:
             self._seconds += seconds
 
-    def _complete(self, seat: Assignee) -> None:
+    def _complete(self, assignee: Assignee) -> None:
         before = self._done // self.plan.batches_per_epoch
-        self._done += len(seat.batches)
-        seat.batches, seat.validating = range(0), None
+        self._done += len(assignee.batches)
+        assignee.span, assignee.validating = (0, 0), None
         if (epoch := self._done // self.plan.batches_per_epoch) > before:
             self._validations.append(epoch)
-            for each in self.seats.values():
+            for each in self.assignees.values():
                 each.adjust = True
 
     def _regrouped(self) -> None:
         if self._done < self._total:
-            for seat in self.seats.values():
-                seat.adjust = True
+            for assignee in self.assignees.values():
+                assignee.adjust = True
 
-    def _order(self, seat: Assignee, validator: bool) -> m.Told | None:
+    def _order(self, assignee: Assignee, validator: bool) -> m.Told | None:
         progress, per_epoch = self.progress, self.plan.batches_per_epoch
         if validator and self._validations:
-            seat.validating = self._validations.popleft()
-            return m.Told(progress, "validate", seat.validating)
-        if seat.adjust:
-            seat.adjust = False
+            assignee.validating = self._validations.popleft()
+            return m.Told(progress, "validate", assignee.validating)
+        if assignee.adjust:
+            assignee.adjust = False
             return m.Told(progress, "adjust", progress.epoch)
         if self._returned:
-            seat.batches = self._returned.popleft()
+            returned = self._returned.popleft()
+            assignee.span = returned.start, returned.stop
         elif self._given < self._total:
             count = min(self.plan.batches_per_order, per_epoch - self._given % per_epoch)
-            seat.batches, self._given = range(self._given, self._given + count), self._given + count
+            assignee.span, self._given = (self._given, self._given + count), self._given + count
         else:
             # Workers stay until all is done, in case one dies with its part unfinished.
             return m.Told(progress) if self.finished else None
-        epoch, first = divmod(seat.batches.start, per_epoch)
-        return m.Told(progress, "train", epoch, (first, first + len(seat.batches)))
+        epoch, first = divmod(assignee.batches.start, per_epoch)
+        return m.Told(progress, "train", epoch, (first, first + len(assignee.batches)))

@@ -1,20 +1,20 @@
 """The workers of one table or key-value store: their ranks, their barriers and their roster."""
 
 import itertools
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from aps.base.errors import MismatchError
 from aps.control.controller import Dispatcher
 from aps.protocol import reports
 from aps.protocol.messages import Roster, Status, Told
-from aps.spec.consistency import Async, Consistency
+from aps.spec.consistency import Consistency
 from aps.spec.plan import Plan
 
 PLANS_KEPT = 16  # finished ones, for workers that have yet to hear so
 
 
-@dataclass(eq=False)
-class Member:
+class Member(Struct, eq=False):
     """A session, as the lead sees it.
 
     One whose connection has been gone for a moment is no longer `present`. Nobody waits for it,
@@ -23,7 +23,7 @@ class Member:
 
     session: int
     name: str
-    group: "Group"
+    group: str
     admitted: int  # the event
     rank: int | None = None  # a reader has none
     present: bool = True
@@ -34,6 +34,8 @@ class Member:
 
 
 class Group:
+    """The `Lead` keeps one for each name, for as long as that has members or tables."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.members: dict[int, Member] = {}  # by session, readers included
@@ -85,7 +87,7 @@ class Group:
 
     def adopt(self, consistency: Consistency | None) -> None:
         self.consistency = self.consistency or consistency
-        self.paced |= self.consistency not in (None, Async())
+        self.paced |= bool(self.consistency and self.consistency.lag is not None)
 
     def add_worker(self, member: Member, rank: int | None, expected: int) -> None:
         taken = {worker.rank for worker in self.workers}
@@ -129,8 +131,8 @@ class Group:
             controller.dismiss(member.session)
 
     def awaits_order(self, session: int) -> bool:
-        seat = self.controllers[-1].seats.get(session) if self.controllers else None
-        return bool(seat and seat.request is not None)
+        assignee = self.controllers[-1].assignees.get(session) if self.controllers else None
+        return bool(assignee and assignee.request is not None)
 
     def laggards(self) -> list[Member]:
         """The workers that have joined, but are not yet at the next barrier."""

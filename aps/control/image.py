@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aps.control import controller
 from aps.control.catalog import CatalogEntry
@@ -22,7 +23,7 @@ class GroupImage(Struct, frozen=True):
     published: m.Roster | None
     barriers: int
     seen: dict[int, int]
-    members: list[tuple[int, str, int, int | None, bool, int, int, int | None]]
+    members: list[Member]
     controllers: list[controller.DispatcherImage]
 
 
@@ -39,8 +40,7 @@ def image_of(lead: Lead) -> LeadImage:
     groups = [
         GroupImage(
             g.name, g.consistency, g.paced, g.published, g.barriers, g.seen,
-            [(x.session, x.name, x.admitted, x.rank, x.present, x.barrier, x.configured,
-              x.displaced) for x in g.members.values()],
+            list(g.members.values()),
             [each.image(g.name) for each in g.controllers],
         )
         for g in lead.groups.values()
@@ -73,7 +73,7 @@ def impose(lead: Lead, image: LeadImage, tables: Iterable[CatalogEntry]) -> None
         group.consistency, group.paced = each.consistency, each.paced
         group.published, group.barriers, group.seen = each.published, each.barriers, each.seen
         group.controllers = list(map(Dispatcher.of, each.controllers))
-        for x in each.members:
-            member = Member(x[0], x[1], group, x[2], x[3], x[4], -RETURN_SECONDS, *x[5:])
+        for known in each.members:
+            member = replace(known, disconnected=-RETURN_SECONDS)
             group.members[member.session] = lead.members[member.session] = member
         group.announced = m.Status(workers=group.size, gathered=not group.missing)

@@ -28,16 +28,24 @@ Answer = tuple[int, int, m.Message]  # session, request (0 for a notice), body
 
 
 class Lead:
-    """The job's one decision maker. The first server's `Desk` feeds it, and carries out the result.
+    """The job's one decision maker. A server's `Leader` feeds it, and carries out the result.
 
     With `exit_when_done`, a worker that was evicted for a lost connection has `patience` seconds to
     join again, before the job counts as done without it.
     """
 
-    def __init__(self, servers: int, *, exit_when_done: bool = False, patience: float = 0) -> None:
+    def __init__(
+        self,
+        servers: int,
+        *,
+        exit_when_done: bool = False,
+        patience: float = 0,
+        save_every: float = 0,
+        on_news: Callable[[str, Member, str], None] = lambda news, member, reason: None,
+    ) -> None:
         self.members: dict[int, Member] = {}
         self.groups: dict[str, Group] = {}
-        self.on_news: Callable[[str, Member, str], None] = lambda news, member, reason: None
+        self._on_news = on_news
         self._events: list[m.Event] = []
         self._answers: list[Answer] = []
         self.decided = 0
@@ -45,11 +53,11 @@ class Lead:
         cuts = partial(Cuts, servers, self._decide, self._send, self._settling, self._hold)
         self.cuts, self.save_cuts = cuts(checkpoints=False), cuts(checkpoints=True)
         self.saves = Saves(
-            servers, self.save_cuts, self._decide, self._send, self.catalog.any_ready
+            servers, self.save_cuts, self._decide, self._send, self.catalog.any_ready, save_every
         )
         self.returning: dict[tuple[str, int], float] = {}  # seconds left, by group and rank
         self._epochs: dict[int, int] = {}  # by server
-        self._waits = Waits(self.members)
+        self._waits = Waits(self.members, self.groups)
         self._attaching: dict[tuple[int, int], m.Attach | m.Find] = {}  # by (session, request)
         self._exit_when_done, self._patience = exit_when_done, patience
 
@@ -75,7 +83,7 @@ class Lead:
     def heartbeat(self, session: int) -> m.Status:
         if not (member := self.members.get(session)):
             return m.Status(member=False)
-        return replace(member.group.announced, waiting=self.waiting(member))
+        return replace(self.groups[member.group].announced, waiting=self.waiting(member))
 
     def waiting(self, member: Member) -> str | None:
         """What `member` is waiting for, in words."""
@@ -93,7 +101,7 @@ class Lead:
         return self._waits.of(member)
 
     def stalls(self) -> list[Stall]:
-        return self._waits.stalls(self.groups.values())
+        return self._waits.stalls()
 
     def has_failed_over(self, report: m.Following) -> bool:
         """Is this the first report from a shard's new primary?"""
@@ -119,8 +127,8 @@ class Lead:
             member.disconnected = None
             if not member.present:
                 member.present = True
-                self.on_news("returned", member, "")
-                self._regroup(member.group)
+                self._on_news("returned", member, "")
+                self._regroup(self.groups[member.group])
 
     def disconnected(self, session: int) -> None:
         if member := self.members.get(session):
@@ -148,9 +156,9 @@ class Lead:
         if not (member := self.members.pop(session, None)):
             return
         if leave:
-            self.on_news("failed" if leave.failure else "left", member, leave.failure or "")
+            self._on_news("failed" if leave.failure else "left", member, leave.failure or "")
         else:
-            self.on_news("evicted", member, reason)
+            self._on_news("evicted", member, reason)
         refused = bool(leave and leave.refused)
         self._decide(m.Ended(session, reason))
         self._attaching = {key: t for key, t in self._attaching.items() if key[0] != session}
@@ -158,7 +166,7 @@ class Lead:
         self.cuts.release(session)
         self.save_cuts.release(session)
         self._retry_attaching()
-        group = member.group
+        group = self.groups[member.group]
         group.remove(member, refused=refused)
         self._regroup(group)
         if not (group.members or group.missing or self.catalog.has_tables(group.name)):
@@ -194,7 +202,7 @@ class Lead:
         return self._answer_worker(member, number, body)
 
     def _answer_worker(self, member: Member, number: int, body: m.Message) -> m.Message | None:
-        session, group = member.session, member.group
+        session, group = member.session, self.groups[member.group]
         match body:
             case m.Initialised():
                 event = self.catalog.initialised(session, body)
@@ -224,7 +232,7 @@ class Lead:
         limits.at_most(len(self.members) + 1, limits.SESSIONS, "clients", "use fewer")
         group = self.groups.setdefault(join.group, Group(join.group))
         group.require(join.consistency)
-        member = Member(session, join.name, group, 0)
+        member = Member(session, join.name, group.name, 0)
         for old in group.members.values():
             # A restart can be quicker than the grace that a lost connection has.
             restarted = old.disconnected is not None and old.rank == join.rank is not None
@@ -241,12 +249,12 @@ class Lead:
         for other in list(group.members.values()):
             if other.rank == member.rank is not None and not other.present:
                 self.end(other.session, "its connection was lost, and another took its rank")
-        self.on_news("joined", member, "")
+        self._on_news("joined", member, "")
         self._regroup(group)
         return member
 
     def _joined(self, member: Member) -> m.Joined:
-        group = member.group
+        group = self.groups[member.group]
         return m.Joined(
             event=max(member.admitted, self._roster_event(group)),
             rank=member.rank,
@@ -262,7 +270,7 @@ class Lead:
         return self.decided if group.paced else 0
 
     def _attach(self, member: Member, number: int, body: m.Attach | m.Find) -> m.Message | None:
-        group, reader = member.group, member.rank is None
+        group, reader = self.groups[member.group], member.rank is None
         if isinstance(body, m.Find):
             answer = self.catalog.find(body)
         else:
@@ -285,18 +293,18 @@ class Lead:
     def _go_on_without(self, member: Member) -> None:
         if self.catalog.unfinished(member.session):
             self._evict_lost(member, "while it initialised a table")
-        elif member.group.paced and member.rank is not None:
+        elif self.groups[member.group].paced and member.rank is not None:
             self._evict_lost(member, "and the rounds went on without it")
         else:
             member.present = False
-            self.on_news("lost", member, "")
-            member.group.dismiss(member)
+            self._on_news("lost", member, "")
+            self.groups[member.group].dismiss(member)
             self.cuts.release(member.session)
-            self._regroup(member.group)
+            self._regroup(self.groups[member.group])
 
     def _evict_lost(self, member: Member, circumstance: str) -> None:
         if self._exit_when_done and member.rank is not None:
-            self.returning[member.group.name, member.rank] = self._patience
+            self.returning[member.group, member.rank] = self._patience
         self.end(member.session, f"its connection was lost, {circumstance}")
 
     def _clear_way_for_cuts(self) -> None:

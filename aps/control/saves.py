@@ -36,9 +36,10 @@ class Saves:
         decide: Callable[[m.Event], int],
         answer: Callable[[int, int, m.Message], None],
         any_tables: Callable[[], bool],
+        every: float,
     ) -> None:
         self.made = 0
-        self.every = 0.0  # seconds, or 0 for no timer
+        self._every = every  # seconds, or 0 for no timer
         self.attempt: Attempt | None = None
         self._servers, self._cuts, self._any_tables = servers, cuts, any_tables
         self._decide, self._answer = decide, answer
@@ -112,7 +113,7 @@ class Saves:
             elif attempt.idle > STALL_SECONDS:
                 obstacle = self._cuts.waiting(SAVER) or "a disk that has stalled"
                 self._finish(attempt, f"it waited {STALL_SECONDS:g} s for {obstacle}")
-        elif self.every and self._waited >= self.every and self._unsaved and self._any_tables():
+        elif self._every and self._waited >= self._every and self._unsaved and self._any_tables():
             self.ask()
 
     def _begin(self) -> None:

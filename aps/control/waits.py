@@ -1,6 +1,6 @@
 """Whom each session is waiting for: in words for its log, and as stalls for a dashboard."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from aps.control.group import Group, Member
 from aps.protocol.messages import HoldUp
@@ -10,20 +10,24 @@ NAMED = 5
 
 
 class Waits:
-    def __init__(self, members: Mapping[int, Member]) -> None:
-        self._members = members
+    def __init__(self, members: Mapping[int, Member], groups: Mapping[str, Group]) -> None:
+        self._members, self._groups = members, groups
         self._hold_ups: dict[int, dict[int, HoldUp]] = {}  # by server, then session
 
     def hear(self, server: int, hold_ups: Sequence[HoldUp]) -> None:
         self._hold_ups[server] = {session: each for each in hold_ups for session in each.waiting}
 
     def of(self, member: Member) -> str | None:
-        group = member.group
+        group = self._groups[member.group]
         if member.barrier > group.barriers:
             return f"at a barrier for {_listed(group, [late.name for late in group.laggards()])}"
         if group.awaits_order(member.session):
-            seats = group.controllers[-1].seats
-            busy = [self._members[s].name for s, seat in seats.items() if seat.request is None]
+            assignees = group.controllers[-1].assignees
+            busy = [
+                self._members[s].name
+                for s, assignee in assignees.items()
+                if assignee.request is None
+            ]
             return f"for an order, until the work of {_listed(None, busy)} is done"
         for hold_ups in self._hold_ups.values():
             if held := hold_ups.get(member.session):
@@ -32,17 +36,19 @@ class Waits:
                     return f"in round {held.round} of {held.table!r} for {_listed(group, names)}"
         return None
 
-    def stalls(self, groups: Iterable[Group]) -> list[Stall]:
+    def stalls(self) -> list[Stall]:
         found = {
             Stall(g.name, "barrier", g.barriers + 1, tuple(late.session for late in g.laggards()))
-            for g in groups
+            for g in self._groups.values()
             if g.waiting
         }
         for hold_ups in self._hold_ups.values():
             for session, held in hold_ups.items():
                 late = tuple(s for s in held.laggards if s in self._members)
-                if (member := self._members.get(session)) and (late or member.group.missing):
-                    found.add(Stall(member.group.name, "round", held.round, late))
+                if (member := self._members.get(session)) and (
+                    late or self._groups[member.group].missing
+                ):
+                    found.add(Stall(member.group, "round", held.round, late))
         return list(found)
 
 

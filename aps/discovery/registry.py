@@ -46,6 +46,7 @@ class Registry:
         self._entries: dict[str, Stored] = {}
         self._places: dict[int, Place] = {}
         self.known: dict[int, tuple[int, Record]] = {}  # by instance: its shard, and latest record
+        self.forgotten: set[int] = set()  # the instances of which etcd now knows less than that
         self._seen: dict[str, None] = {}  # the ids of servers, whether or not their leases last
         self._listing = asyncio.Lock()
 
@@ -67,12 +68,6 @@ class Registry:
 
     def has(self, node: Node) -> bool:
         return self._entry(f"servers/{node.id}").value is not None
-
-    def has_forgotten(self, instance: int) -> bool:
-        """Does etcd now know less of that instance of a shard than this registry has seen?"""
-        shard, known = self.known[instance]
-        kept = (record for record in self._history(shard) if record.instance == instance)
-        return next((record.serial for record in kept), -1) < known.serial
 
     def ending(self, node: Node) -> Ending | None:
         """Has the run that this server is part of been stopped?"""
@@ -183,6 +178,8 @@ class Registry:
         for shard, record in self._every_record():
             _, known = self.known.get(record.instance, (shard, record))
             self.known[record.instance] = shard, max(record, known, key=lambda each: each.serial)
+        kept = {record.instance: record.serial for _, record in self._every_record()}
+        self.forgotten = {i for i, (_, last) in self.known.items() if kept.get(i, -1) < last.serial}
         holders = (node for record in self.records.values() for node in record.holders)
         self._seen |= dict.fromkeys(node.id for node in (*holders, *nodes))
         for shard, place in self._places.items():

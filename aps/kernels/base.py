@@ -55,7 +55,6 @@ class Backend(ABC):
     busy = False  # too far behind to be given another block
 
     def __init__(self) -> None:
-        self.on_ready: Callable[[], None] = lambda: None  # called when `busy` ends
         self._spare: list[Slot] = []
         self._kernels: dict[Variant, Kernel] = {}
         self._codecs: dict[str, Codec] = {}

@@ -64,12 +64,14 @@ class _PinnedSlot(Slot):
 
 
 class CudaBackend(Backend):
-    def __init__(self, index: int, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, index: int, on_failure: Callable[[Exception], None], on_ready: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.name = f"cuda:{index}"
         if index >= (count := count_gpus(self.name)):
             raise UnavailableError(f"no GPU for {self.name}: the last is cuda:{count - 1}")
-        self._on_failure = on_failure
+        self._on_failure, self._on_ready = on_failure, on_ready
         self._device = cupy.cuda.Device(index)
         try:
             with selected(cupy, index):
@@ -203,7 +205,7 @@ class CudaBackend(Backend):
             self._in_flight -= not deliver
             if self.busy and self._in_flight <= RING // 2:
                 self.busy = False
-                self.on_ready()
+                self._on_ready()
 
         self._in_flight += not deliver
         self.busy |= self._in_flight >= RING

@@ -19,14 +19,17 @@ def expand(name: str) -> list[str]:
     return [name]
 
 
-def open_device(name: str, on_failure: Callable[[Exception], None]) -> "Backend":
+def open_device(
+    name: str, on_failure: Callable[[Exception], None], on_ready: Callable[[], None]
+) -> "Backend":
+    """`on_ready` is called whenever the back end stops being `busy`."""
     if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", name.strip().lower())):
         raise UsageError(f"there is no device {name!r}; use cpu, cuda:N for a GPU, or cuda:all")
     if match[0] == "cpu":
         from aps.kernels.cpu import CpuBackend
 
         return CpuBackend()
-    backend: Backend = _cuda(name).CudaBackend(int(match[1] or 0), on_failure)
+    backend: Backend = _cuda(name).CudaBackend(int(match[1] or 0), on_failure, on_ready)
     return backend
 
 

@@ -101,10 +101,15 @@ class Parser:
     system call, and many small frames at once.
     """
 
-    def __init__(self, receiver: Receiver, message_limit: int) -> None:
+    def __init__(
+        self,
+        receiver: Receiver,
+        message_limit: int,
+        on_carrier: Callable[[Header, memoryview], None] | None = None,
+    ) -> None:
         self.receiver = receiver
         self.message_limit = message_limit
-        self.on_carrier: Callable[[Header, memoryview], None] = _unwanted
+        self._on_carrier = on_carrier or _unwanted
         self._stage = memoryview(bytearray(STAGE_BYTES))
         self._staged = 0
         self._greeted = False
@@ -183,7 +188,7 @@ class Parser:
         if header[0] == MESSAGE:
             self.receiver.on_message(header[3], messages.decode(body))
         elif header[0] != PAD:
-            self.on_carrier(header, body)
+            self._on_carrier(header, body)
 
 
 def _unwanted(header: Header, body: memoryview) -> None:

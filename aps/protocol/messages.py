@@ -59,6 +59,10 @@ class Declaration(msgspec.Struct, frozen=True):
     aliases: dict[Name, Name] = {}  # further names of tied tensors, for an export
     scatter: Scatter = Scatter()  # if it is by row
 
+    @property
+    def mode(self) -> Consistency:
+        return self.consistency or Async()
+
     def within(self, group: str, consistency: Consistency | None) -> "Declaration":
         mode = Async() if self.loose or self.layout.by_row else consistency
         return msgspec.structs.replace(self, group=group, consistency=mode)
@@ -579,10 +583,9 @@ class Stopped(Message, frozen=True):
 
 
 Change = Configure | Default | Equip  # tried on every server, and then decided by the lead
-Cutting = Hold | MarkCut | Uncut | WriteFile | Commit | Saved  # which a backup passes over
 Event = (
     Admitted | Ended | Roster | Declared | Ready | Dropped | Ruled | Change
-    | Cutting | Stopped
+    | Hold | MarkCut | Uncut | WriteFile | Commit | Saved | Stopped
 )  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

@@ -6,16 +6,17 @@ If it was meant to do either and has done neither, it raises, and so doesn't exi
 
 import asyncio
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from aps.base.errors import CheckpointError, UnavailableError
 from aps.base.loops import ticks
-from aps.serverside.backup.standby import Standby
-from aps.serverside.connections import Switchboard
+from aps.serverside.backup.backup import Backup
+from aps.serverside.primary import Primary
+from aps.serverside.roles import Roles
+from aps.serverside.settings import Settings
 
 if TYPE_CHECKING:  # or every server would load aiohttp
-    from aps.serverside.election.tenure import Tenure
+    from aps.serverside.election.election import Election
 
 log = logging.getLogger("aps")
 
@@ -23,61 +24,68 @@ PATIENCE = 10.0  # seconds in all, in which no backup is catching up and no reco
 
 
 class Departure:
-    """`tenure()` is the server's place in etcd, while it is a primary there."""
+    """The election goes on meanwhile, so the server's role may change at any await."""
 
-    def __init__(self, board: Switchboard, tenure: "Callable[[], Tenure | None]") -> None:
-        self.hurried = False  # the user has asked again, so it waits for no other server
-        self._board, self._tenure, self._saves = board, tenure, board.saves
+    def __init__(
+        self, roles: Roles, settings: Settings, election: "Election | None", hurried: asyncio.Event
+    ) -> None:
+        self._roles, self._election = roles, election
+        self._saves, self._replicated = bool(settings.folder), settings.replicated
+        self._hurried = hurried.is_set  # it is to wait for no other server
 
     async def run(self) -> None:
-        if self._board.standby:
-            await self._as_backup(self._board.standby)
-        if self._board.serving:
-            await self._as_primary()
+        if self._roles.backup:
+            await self._as_backup(self._roles.backup)
+        while (primary := self._roles.primary) and not await self._as_primary(primary):
+            pass
 
     async def save(self) -> None:
         """The job's last checkpoint, if it keeps any."""
-        if self._saves and (tenure := self._tenure()):
-            await tenure.prepare_last_save()
-        await self._board.desk.save()
+        if self._saves and self._election:
+            await self._election.prepare_last_save()
+        if self._roles.primary:
+            await self._roles.primary.save()
 
-    async def _as_backup(self, standby: Standby) -> None:
+    async def _as_backup(self, backup: Backup) -> None:
         """If its primary has gone unsaved, it takes over first, and then leaves as a primary."""
-        frames = standby.frames  # a primary that is alive sends several each second
-        while standby.frames == frames and not standby.stream.closed:
+        frames = backup.frames  # a primary that is alive sends several each second
+        while backup.frames == frames and not backup.stream.closed:
             await asyncio.sleep(0.01)
-        if not (standby.orphaned and self._board.full):
-            return standby.resign()
+        if not (backup.orphaned and self._roles.full):
+            return backup.resign()
         waited = 0.0
         async for passed in ticks(0.01):
-            if self._board.standby is not standby:
+            if self._roles.current is not backup:
                 return None
-            if self.hurried or (waited := waited + passed) > PATIENCE:
+            if self._hurried() or (waited := waited + passed) > PATIENCE:
                 break
-        standby.resign()
+        backup.resign()
         text = "this backup had the only copy of its shard, and etcd hasn't let it take over"
         if self._saves:
             raise CheckpointError(f"{text} and save; the writes since the last checkpoint are lost")
         return log.warning("%s; the shard is lost", text)
 
-    async def _as_primary(self) -> None:
-        failure = await self._save()  # first, since whoever asked may not wait long
-        expected = await self._await_backup()
-        saved = self._board.desk.saver.sealed or self._board.desk.as_last_saved
-        handed_over = self._backed_up() and await self._board.feed.hand_over(saved=saved)
-        if handed_over or saved or not self._board.full:
+    async def _as_primary(self, primary: Primary) -> bool:
+        """Returns False if it must begin again, since its role has changed."""
+        feed, failure = primary.feed, await self._save()  # first: the asker may not wait long
+        expected, saved = await self._await_backup(primary), primary.saved
+        handed_over = self._backed_up() and await feed.hand_over(saved=saved)
+        if self._roles.current is not primary:
+            return False
+        if handed_over or saved or not self._roles.full:
             if failure:
                 log.warning("%s", failure)
         elif self._saves:
             if failure := failure or await self._save():  # a failover may have let writes go on
                 raise failure
-        elif expected and not self._board.feed.dismissed:
+        elif expected and not feed.dismissed:
             raise UnavailableError(
                 "this server had the only copy of its shard, and no backup has caught up, so the "
                 "shard is lost; to be safe from that, give the servers --checkpoint-dir"
             )
-        elif failure or (self._board.replicated and not self._board.feed.dismissed):
+        elif failure or (self._replicated and not feed.dismissed):
             log.warning("this server has no backup and no folder, so its shard goes with it")
+        return True
 
     async def _save(self) -> CheckpointError | None:
         try:
@@ -86,28 +94,28 @@ class Departure:
             return error
         return None
 
-    async def _await_backup(self) -> bool:
+    async def _await_backup(self, primary: Primary) -> bool:
         """Until one is listed, or there is no hope of that. Return whether one was to be."""
-        feed, waited, pauses = self._board.feed, 0.0, ticks(0.01)
+        feed, waited, pauses = primary.feed, 0.0, ticks(0.01)
         fed = announced = False
-        while self._board.full:
-            live = bool(feed.stream and not feed.lost)
-            fed |= live
-            if (live and feed.whole and self._backed_up()) or self.hurried or waited > PATIENCE:
-                return fed or self._has_heir()
-            if not (live or self._has_heir()):
+        while self._roles.full and self._roles.current is primary:
+            fed |= feed.live
+            ready = feed.live and feed.whole and self._backed_up()
+            if ready or self._hurried() or waited > PATIENCE:
+                return fed or self._has_heir(primary)
+            if not (feed.live or self._has_heir(primary)):
                 break
             if not announced:
                 log.warning("waiting for the backup to catch up; a second signal gives that up")
-            announced, passed = True, await anext(pauses)
-            waited += 0 if live and not feed.whole else passed
+            catching_up, announced = feed.live and not feed.whole, True
+            passed = await anext(pauses)
+            waited += 0 if catching_up else passed
         return fed
 
     def _backed_up(self) -> bool:
-        return bool((tenure := self._tenure()) and tenure.backed_up)
+        return bool(self._election and self._election.backed_up)
 
-    def _has_heir(self) -> bool:
+    def _has_heir(self, primary: Primary) -> bool:
         """One that has said that it is exiting may linger in etcd."""
-        tenure, feed = self._tenure(), self._board.feed
-        heir = tenure.wanted if tenure else None
+        heir, feed = self._election and self._election.heir, primary.feed
         return bool(heir and not (feed.dismissed and heir.number == feed.node))

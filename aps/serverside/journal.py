@@ -46,8 +46,7 @@ class Journal:
     def note(self, kind: str, text: str) -> None:
         self._journal.append((next(self._numbers), runtime.now(), kind, text))
 
-    def adopt(self, lead: Lead) -> None:
-        lead.on_news = self.on_news
+    def enrol_all(self, lead: Lead) -> None:
         for member in lead.members.values():
             self._enrol(member).state = "present" if member.present else "lost"
 
@@ -129,7 +128,7 @@ class Journal:
             )
 
     def _enrol(self, member: Member) -> reports.SessionReport:
-        client = reports.SessionReport(member.session, member.name, member.group.name, member.rank)
+        client = reports.SessionReport(member.session, member.name, member.group, member.rank)
         for session in list(self._departed):
             if (self._clients[session].group, self._clients[session].rank) == _place(client):
                 self._forget(session)

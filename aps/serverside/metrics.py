@@ -19,6 +19,9 @@ class Metrics:
         self.blocked = defaultdict[int, Stopwatch](Stopwatch)  # by session
         self._store = store
 
+    def forget(self, session: int) -> None:
+        self.blocked.pop(session, None)
+
     def read(self, *, sample: bool) -> reports.ShardReport:
         """With `sample`, the tables shown also measure their next gradient."""
         store = self._store

@@ -17,16 +17,16 @@ BYTES_PER_TURN = 4 * 2**20
 
 
 class Outflow:
-    """`watch(table)` asks for a `stir` at its next change, and `later()` for another `pump`."""
+    """`watch(table)` asks for a `wake` at its next change, and `later()` for another `pump`."""
 
     def __init__(
         self,
         stream: Stream,
-        gauges: Metrics,
+        metrics: Metrics,
         watch: Callable[[Table], None],
         later: Callable[[], None],
     ) -> None:
-        self._stream, self._gauges, self._watch, self._later = stream, gauges, watch, later
+        self._stream, self._metrics, self._watch, self._later = stream, metrics, watch, later
         self._pulls: dict[int, Pull] = {}  # by table
         self._ready: list[tuple[int, int, Pull]] = []  # the most urgent first, then the oldest
         self._order = itertools.count()
@@ -38,11 +38,11 @@ class Outflow:
             pull = pull.after(earlier)
         self._pulls[pull.table.id] = pull
         if pull.due():
-            self.stir(pull.table)
+            self.wake(pull.table)
         if len(self._ready) > 2 * len(self._pulls):
             self._ready = sorted(entry for entry in self._ready if self._wanted(entry[2]))
 
-    def stir(self, table: Table) -> None:
+    def wake(self, table: Table) -> None:
         """Note that the table's pull may be able to go on."""
         if (pull := self._pulls.get(table.id)) and pull.parked:
             pull.parked = False
@@ -87,7 +87,7 @@ class Outflow:
 
     def _available(self, pull: Pull) -> bool:
         if not pull.due():
-            return False  # the peer stirs it after each block that it writes
+            return False  # its connection wakes it after each block that it writes
         if not (available := pull.available()):
             self._watch(pull.table)
         return available
@@ -99,6 +99,6 @@ class Outflow:
             self._later()
 
     def _header(self, pull: Pull, block: int, version: int, length: int) -> bytes:
-        self._gauges.sent += length
+        self._metrics.sent += length
         pull.cursor.pulled = version
         return pack(DATA, 0, pull.table.id, pull.ticket, block, length, version)

@@ -5,8 +5,9 @@ that pushes bring, and for the average of a table of bytes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from aps.base.errors import MismatchError
 from aps.kernels.base import Array, Backend, Launch, Slot
@@ -36,8 +37,9 @@ def variants(layout: Layout) -> list[Variant]:
     return [Variant(formula, (), (), layout.master) for formula in (*formulas, Assign.formula)]
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(Struct, dict=True):
+    """What one block's open round has had so far."""
+
     averaging: bool
     absent: frozenset[int]  # from every contribution so far
     weight: float = 0.0
@@ -46,10 +48,14 @@ class Tally:
     divided: bool = False
     rank: int | None = None  # the lowest so far
     terms: Terms = PLAIN  # that it brought
-    updates: Sequence[Update] = ()
+
+    def __post_init__(self) -> None:
+        self.updates: Sequence[Update] = ()  # compiled from those terms
 
 
 class Accumulator:
+    """A `Table` adds each write of a round to it, and its `Rounds` close each block in turn."""
+
     def __init__(self, shard: DenseShard, backend: Backend, *, mean: bool) -> None:
         self._shard, self._backend, self._mean = shard, backend, mean
         self._exact = shard.layout.dtype in INTEGERS

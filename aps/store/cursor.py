@@ -6,7 +6,8 @@ and the client will send it again in its turn.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from aps.protocol.messages import Refused, Terms
 from aps.store.dense import Update
@@ -14,8 +15,9 @@ from aps.store.dense import Update
 PLAIN = Terms()
 
 
-@dataclass(eq=False, slots=True)
-class Cursor:
+class Cursor(Struct, eq=False, dict=True):
+    """Its fields cross to a backup. The two other attributes are rebuilt there, or sent apart."""
+
     session: int
     readonly: bool
     initial: bool  # the first write holds the table's first values
@@ -23,11 +25,13 @@ class Cursor:
     block: int = 0
     kind: int = 0  # of the latest block
     terms: Terms = PLAIN
-    updates: Sequence[Update] = ()  # by tensor, if its terms have rules
     staleness: int = 0  # of the latest write
     pulled: int = 0  # the version of the latest block that it was sent
     refused: Refused | None = None  # the latest write that had a block refused
-    replies: dict[int, bytes] = field(default_factory=dict)  # to its exchange, by block
+
+    def __post_init__(self) -> None:
+        self.updates: Sequence[Update] = ()  # by tensor, if its terms have rules
+        self.replies: dict[int, bytes] = {}  # to its exchange, by block
 
     @property
     def begun(self) -> int:

@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection
 from aps.protocol import messages as m
 from aps.store.fence import Fence
 from aps.store.mark import Mark
+from aps.store.store import Store
 from aps.store.table import Table
 
 
 class ShardCut:
-    """A store has two, which overlap freely: one for readers, and one for checkpoints."""
+    """`on_news` is called when its `report` has something that the lead is waiting for."""
 
-    def __init__(self) -> None:
-        self.on_news: Callable[[], None] = lambda: None  # for the lead
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        self._on_news = on_news
         self._fences: dict[Table, Fence] = {}
         self._unmarked = 0
 
@@ -25,7 +26,7 @@ class ShardCut:
         self._unmarked = len(tables)
         for table, fence in self._fences.items():
             table.fences.append(fence)
-        self.on_news()
+        self._on_news()
 
     def mark(self, mark: m.MarkCut, sessions: Collection[int]) -> None:
         for table, fence in self._fences.items():
@@ -33,7 +34,7 @@ class ShardCut:
             fence.owed = {session: last for session, last in owed.items() if session in sessions}
             table.changed()
         if self._unmarked:
-            self.on_news()
+            self._on_news()
 
     def end(self) -> None:
         fences, self._fences = self._fences, {}
@@ -59,4 +60,26 @@ class ShardCut:
     def _marked(self) -> None:
         self._unmarked -= 1
         if not self._unmarked:
-            self.on_news()
+            self._on_news()
+
+
+class ShardCuts:
+    """A primary's two cuts, which overlap freely. A backup has none: a failover ends them."""
+
+    def __init__(self, store: Store, on_news: Callable[[], None] = lambda: None) -> None:
+        self.snapshot, self.checkpoint = ShardCut(on_news), ShardCut(on_news)
+        self._store = store
+
+    def apply(self, event: m.Event) -> None:
+        if isinstance(event, m.Hold | m.MarkCut | m.Uncut):
+            cut = self.checkpoint if event.checkpoint else self.snapshot
+            if isinstance(event, m.Hold):
+                cut.hold(event, [self._store.table(table) for table in event.tables])
+            elif isinstance(event, m.MarkCut):
+                cut.mark(event, self._store.sessions)
+            else:
+                cut.end()
+
+    def end(self) -> None:
+        self.snapshot.end()
+        self.checkpoint.end()

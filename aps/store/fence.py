@@ -7,6 +7,8 @@ writes go on around a copy-on-write snapshot.
 
 from collections.abc import Callable, Mapping
 
+from msgspec import Struct
+
 from aps.protocol.messages import Hold, ShardState
 from aps.store.cursor import Cursor
 from aps.store.mark import Mark
@@ -44,14 +46,13 @@ class Fence:
         ]
 
 
-class Assignments:
+class Assignments(Struct):
     """Enough of a shard's history for the lead to tell whether the last `send_param` was whole."""
 
-    def __init__(self) -> None:
-        self.completed: dict[int, int] = {}  # by session, with the latest at the end
-        self.torn = False
-        self.pushed = False  # a gradient has come since any assignment or tear
-        self.intact: set[int] = set()  # sessions whose assignment began after the last tear
+    completed: dict[int, int] = {}  # by session, with the latest at the end
+    torn: bool = False
+    pushed: bool = False  # a gradient has come since any assignment or tear
+    intact: set[int] = set()  # sessions whose assignment began after the last tear
 
     def begin(self, session: int) -> None:
         self.intact.add(session)

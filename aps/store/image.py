@@ -1,6 +1,6 @@
 """A table as plain data, apart from its arrays.
 
-A `Description` is the same on every shard, and is all that a checkpoint needs. An `TableImage` adds
+A `Description` is the same on every shard, and is all that a checkpoint needs. A `TableImage` adds
 where each write and round has got to on one shard, which a backup needs too.
 """
 
@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from aps.base.errors import MismatchError
 from aps.protocol import messages as m
-from aps.spec.consistency import Sync
 from aps.spec.rules import RuleSpec
 from aps.store import accumulator
 from aps.store.accumulator import Tally
 from aps.store.cursor import Cursor
-from aps.store.dense import Update, state_places
-from aps.store.rounds import State as RoundsState
+from aps.store.dense import state_places
+from aps.store.fence import Assignments
+from aps.store.rounds import Progress
 from aps.store.store import Needs, Store, footprint
 from aps.store.table import Table
 
@@ -45,10 +45,10 @@ class TableImage(Struct, frozen=True, tag=True):
     arrays: list[int]
     versions: list[int]
     steps: list[tuple[int, int, int]]
-    cursors: list[tuple[int, bool, bool, int, int, int, m.Terms, int, int, m.Refused | None]]
-    rounds: RoundsState | None
-    tallies: dict[int, tuple[bool, frozenset[int], float, int, bool, bool, int | None, m.Terms]]
-    assignments: tuple[dict[int, int], bool, bool, set[int]]
+    cursors: list[Cursor]
+    rounds: Progress | None
+    tallies: dict[int, Tally]
+    assignments: Assignments
 
 
 def describe(table: Table) -> Description:
@@ -60,10 +60,7 @@ def describe(table: Table) -> Description:
 def needs_of(store: Store, description: Description, size: int) -> Needs:
     """What `revive` would take, for a shard of that many elements."""
     layout, needs = description.table.layout, Needs()
-    rules, gathers = (
-        store.rulebook.build(description.rules),
-        isinstance(description.table.consistency, Sync),
-    )
+    rules, gathers = store.rulebook.build(description.rules), description.table.mode.gathers
     needs.add(layout, rules, footprint(layout, size, 1 + len(state_places(rules)) + gathers))
     needs.variants.update(accumulator.variants(layout) if gathers else ())
     return needs
@@ -84,42 +81,38 @@ def revive(store: Store, number: int, description: Description) -> Table:
 
 
 def image_of(table: Table) -> TableImage:
-    shard, assignments = table.shard, table.assignments
-    cursors = [
-        (c.session, c.readonly, c.initial, c.sequence, c.block, c.kind, c.terms, c.staleness,
-         c.pulled, c.refused)
-        for c in table.cursors.values()
-    ]  # fmt: skip
-    tallies = {
-        block: (t.averaging, t.absent, t.weight, t.staleness, t.begun, t.divided, t.rank, t.terms)
-        for block, t in (table.accumulator.tallies.items() if table.accumulator else ())
-    }
+    """It shares the table's own objects, so encode it at once."""
     return TableImage(
-        table.id, describe(table), table.initialiser, table.equipment, list(shard.arrays),
-        shard.versions, shard.steps(), cursors, table.rounds.state if table.rounds else None,
-        tallies, (assignments.completed, assignments.torn, assignments.pushed, assignments.intact),
-    )  # fmt: skip
+        id=table.id,
+        description=describe(table),
+        initialiser=table.initialiser,
+        equipment=table.equipment,
+        arrays=list(table.shard.arrays),
+        versions=table.shard.versions,
+        steps=table.shard.steps(),
+        cursors=list(table.cursors.values()),
+        rounds=table.rounds.at if table.rounds else None,
+        tallies=table.accumulator.tallies if table.accumulator else {},
+        assignments=table.assignments,
+    )
 
 
 def impose(store: Store, table: Table, image: TableImage) -> None:
     """Bring a revived table, once it is equipped, to where the image's was."""
-    shard, assignments = table.shard, table.assignments
-
-    def updates(terms: m.Terms) -> list[Update]:
-        shard.isolate(terms.absent)
-        return shard.arrange(store.rulebook.build(terms.rules), terms.groups)
-
+    shard = table.shard
     for number in image.arrays:
         shard.array(number)
     shard.set_steps(image.steps)
     table.initialiser, shard.versions = image.initialiser, image.versions
-    table.cursors = {c[0]: Cursor(*c[:7], updates(c[6]), *c[7:]) for c in image.cursors}
+    table.cursors = {cursor.session: cursor for cursor in image.cursors}
+    table.assignments = image.assignments
     if table.rounds and image.rounds:
-        table.rounds.state = image.rounds
+        table.rounds.at = image.rounds
     if table.accumulator:
-        table.accumulator.tallies = {n: Tally(*t, updates(t[-1])) for n, t in image.tallies.items()}
-    assignments.completed, assignments.torn, assignments.pushed, assignments.intact = (
-        image.assignments
-    )
+        table.accumulator.tallies = image.tallies
+    writes: list[Cursor | Tally] = [*image.cursors, *image.tallies.values()]
+    for each in writes:
+        shard.isolate(each.terms.absent)
+        each.updates = shard.arrange(store.rulebook.build(each.terms.rules), each.terms.groups)
     store.charge(table)
     table.changed()

@@ -47,7 +47,7 @@ class RoundIndex:
                 held = HoldUp(table.shard.name, number, waiting, laggards[:LAGGARDS])
                 for session in waiting:
                     self._hold_ups[session][table.id] = held
-            for session in table.rounds.places:
+            for session in table.rounds.at.places:
                 passed = table.rounds.completed(session)
                 self._furthest[session] = max(self._furthest.get(session, 0), passed)
         self.stale.clear()  # a dict keeps the room of what was popped, and walks over it

@@ -9,12 +9,10 @@ from aps.base.errors import LimitError, MismatchError, ProtocolError
 from aps.kernels.base import Backend
 from aps.kernels.source import Variant
 from aps.protocol import messages as m
-from aps.spec.consistency import Bounded, Sync
 from aps.spec.layout import INTEGERS, Layout
 from aps.spec.rules import Rule
 from aps.store import accumulator, elastic, rows
 from aps.store.cursor import Cursor
-from aps.store.cut import ShardCut
 from aps.store.dense import DenseShard, state_places
 from aps.store.round_index import RoundIndex
 from aps.store.row_table import RowTable
@@ -55,6 +53,12 @@ def footprint(layout: Layout, size: int, arrays: int) -> int:
 
 
 class Store:
+    """A state machine, with no I/O and no clock. `serverside.replica.Replica` is its one writer.
+
+    Given the same events and blocks in the same order, two stores end bit for bit the same.
+    `check` says beforehand whether a change fits, and what must be compiled for it.
+    """
+
     def __init__(self, backend: Backend, rulebook: Rulebook, max_memory: int) -> None:
         self.backend, self.rulebook, self.max_memory = backend, rulebook, max_memory
         self.allowance = max_memory  # that changes must fit: a backup goes by its primary's
@@ -66,7 +70,6 @@ class Store:
         self.sessions: dict[int, bool] = {}  # is it a reader?
         self.rosters: dict[str, m.Roster] = {}  # by group
         self.defaults: dict[str, m.Patterns] = {}
-        self.snapshot_cut, self.checkpoint_cut = ShardCut(), ShardCut()
         self.round_index = RoundIndex()
         self.used = 0
         self._named: dict[str, Table] = {}
@@ -83,9 +86,9 @@ class Store:
             rules, layout = self._first_rules(change), change.layout
             # Until the lead has chosen its home, a whole table needs no room.
             size = 0 if change.whole and home is None else self._part(layout, home)
-            arrays = 1 + len(state_places(rules)) + isinstance(change.consistency, Sync)
+            arrays = 1 + len(state_places(rules)) + change.mode.gathers
             needs.add(layout, rules, footprint(layout, size, arrays))
-            if isinstance(change.consistency, Sync):
+            if change.mode.gathers:
                 needs.variants.update(accumulator.variants(layout))
         elif isinstance(change, m.Equip) and change.use == "push":
             table = self.table(change.table)
@@ -145,12 +148,6 @@ class Store:
                 self._set_rules(event)
             case m.Equip():
                 self._equip(self.table(event.table), event)
-            case m.Hold():
-                self._cut(event).hold(event, [self.table(table) for table in event.tables])
-            case m.MarkCut():
-                self._cut(event).mark(event, self.sessions)
-            case m.Uncut():
-                self._cut(event).end()
 
     def build(self, declared: m.Declared) -> Table:
         """A table with arrays of zeros, and no rules."""
@@ -185,18 +182,20 @@ class Store:
     def agree(self, table: Table, cursor: Cursor, terms: m.Terms) -> None:
         table.agree(cursor, terms, self.rulebook.build(terms.rules, table.shard.layout.dtype))
 
-    def skip_rounds(self, session: int, rounds: Mapping[int, int]) -> dict[int, int]:
-        """Move a session up to these rounds. Return how many it has passed, by table."""
-        passed = {}
-        for table in self.tables.values():
-            if table.rounds and session in table.rounds.places:
-                table.rounds.skip(session, rounds.get(table.id, 0))
+    def skip_rounds(self, session: int, rounds: Mapping[int, int]) -> None:
+        """Move a session up to these rounds, by table."""
+        for number, passed in rounds.items():
+            if (table := self.tables.get(number)) and table.rounds:
+                table.rounds.skip(session, passed)
                 table.changed()
-                passed[table.id] = table.rounds.completed(session)
-        return passed
 
-    def _cut(self, event: m.Hold | m.MarkCut | m.Uncut) -> ShardCut:
-        return self.checkpoint_cut if event.checkpoint else self.snapshot_cut
+    def rounds_passed(self, session: int) -> dict[int, int]:
+        """By table."""
+        return {
+            table.id: table.rounds.completed(session)
+            for table in self.tables.values()
+            if table.rounds and session in table.rounds
+        }
 
     def _declare(self, event: m.Declared) -> None:
         self.check(event.table, event.home)
@@ -216,7 +215,8 @@ class Store:
             raise MismatchError(f"table {name!r} is reached by row, so it can't {use}()")
         if layout.dtype in INTEGERS and not (layout.viewed and use == "average"):
             raise MismatchError(f"table {name!r} is {layout.dtype}, and {use}() needs floats")
-        if isinstance(table.mode, Bounded if use == "average" else Sync):
+        runs_ahead = table.mode.lag is not None and not table.mode.gathers
+        if runs_ahead if use == "average" else table.mode.gathers:
             other = "Sync()" if use == "average" else "Bounded()"
             raise MismatchError(f"table {name!r} is {table.mode}; {use}() needs Async() or {other}")
         if use == "exchange":

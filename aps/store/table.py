@@ -7,7 +7,7 @@ from aps.base.limits import WEIGHTS
 from aps.kernels.base import Backend, Slot
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
-from aps.spec.consistency import Async, Bounded, Sync
+from aps.spec.consistency import Sync
 from aps.spec.layout import INTEGERS
 from aps.spec.rules import Rule
 from aps.store.accumulator import Accumulator
@@ -18,11 +18,13 @@ from aps.store.fence import Assignments, Fence
 from aps.store.rounds import Rounds
 from aps.store.sample import Sample
 
-PEER = 0  # in the place of a request, for a watcher that is the data connection
+DATA_CONNECTION = 0  # in the place of a request's number, among a table's watchers
 
 
 class Table:
-    """Whoever must wait leaves a callback in `watchers`, to be called once at the next change.
+    """It applies each session's blocks exactly once, in order, when its rounds and fences allow.
+
+    Whoever must wait leaves a callback in `watchers`, to be called once at the next change.
 
     At each change, a table that has rounds also puts itself in `stale`, for the `RoundIndex`.
     """
@@ -33,7 +35,7 @@ class Table:
         self.id, self.shard, self.group = declared.id, shard, declared.table.group
         self.declaration, self.home = declared.table, declared.home
         self.equipment: list[m.Equip] = []
-        self.mode = declared.table.consistency or Async()
+        self.mode = declared.table.mode
         self.own_rules = bool(declared.table.rules)  # if not, it follows its group's default
         self.initialiser: int | None = declared.initialiser  # until it is ready
         self.cursors: dict[int, Cursor] = {}
@@ -47,12 +49,12 @@ class Table:
         self.memory = 0  # bytes, with state
         self._backend, self.assignments = backend, Assignments()
         self._first_round, self._stale = declared.table.first_round, stale
-        self._asynchronous = isinstance(self.mode, Async)
-        if isinstance(self.mode, Sync):
+        self._asynchronous = self.mode.lag is None
+        if self.mode.gathers:
             self.accumulate()
-        elif isinstance(self.mode, Bounded) and shard.blocks:
+        elif self.mode.lag is not None and shard.blocks:
             self.rounds = Rounds(
-                len(shard.blocks), self.mode.staleness, lambda block: None, self._first_round
+                len(shard.blocks), self.mode.lag, lambda _: None, self._first_round
             )
 
     def accumulate(self) -> None:
@@ -98,7 +100,7 @@ class Table:
                 return False
         if not (rounds := self.rounds):
             return True
-        if cursor.session not in rounds.places:  # it is at a barrier, or waits for an order
+        if cursor.session not in rounds:  # it is at a barrier, or waits for an order
             return not self._counts(cursor, kind)
         # A bounded push may run ahead, since only its pull is promised anything.
         return not (self.accumulator or kind == EXCHANGE) or rounds.allows(cursor.session, block)
@@ -240,7 +242,7 @@ class Table:
 
         def keep(reply: bytes) -> None:
             replies[block] = reply
-            if watcher := self.watchers.pop((cursor.session, PEER), None):
+            if watcher := self.watchers.pop((cursor.session, DATA_CONNECTION), None):
                 watcher(self)
 
         return keep

@@ -93,7 +93,6 @@ class SharedStream(Stream):
         self, sock: socket.socket, handler: Handler, message_limit: int, memory: Memory
     ) -> None:
         super().__init__(sock, handler, message_limit)
-        self.parser.on_carrier = self._on_carrier
         self._out, self._in = RingWriter(memory.outbound), RingReader(memory.inbound)
         self._arena = memory.arena
         self._arrays = memoryview(b"")  # the start of the arena, as far as blocks have needed

@@ -61,10 +61,15 @@ class Handler:
 
 
 class Stream:
+    """It parses what arrives for its `Handler`, and sends frames in the order written.
+
+    No call blocks. A writer of blocks stops while it is `blocked`, so what it holds stays bounded.
+    """
+
     def __init__(self, sock: socket.socket, handler: Handler, message_limit: int) -> None:
         sock.setblocking(False)
         _sockets.add(sock)
-        self.parser = frames.Parser(handler, message_limit)
+        self.parser = frames.Parser(handler, message_limit, self._on_carrier)
         self.blocked = False  # there is no room: write no more blocks until `on_turn`
         self.closed = False
         self.heard = False  # set by every read, for the owner to clear
@@ -166,6 +171,9 @@ class Stream:
                 self.send(Refusal.of(error))
             self.close()
             self._handler.on_lost(error)
+
+    def _on_carrier(self, header: Header, body: memoryview) -> None:
+        raise ProtocolError(f"a frame of kind {header[0]} has no place here")
 
     def _pass_gate(self) -> None:
         if self.closed or not (gate := self.gate):

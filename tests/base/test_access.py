@@ -42,7 +42,7 @@ async def test_a_wrong_or_missing_token_is_refused_before_anything_is_made(
     job = await serve(2, access=Access(theirs))
     with pytest.raises(aps.AuthError, match=complaint):
         await job.join(zeros(4), token=ours)
-    assert not any(server.desk.job or server.store.sessions for server in job.servers)
+    assert not any(server.roles.primary.job or server.store.sessions for server in job.servers)
 
 
 async def test_the_token_never_crosses_the_wire(serve, proxy, monkeypatch):

@@ -10,8 +10,8 @@ import pytest
 import aps
 from aps.base.processes import python
 from aps.control.lead import Lead
-from aps.serverside.election.tenure import Tenure
-from aps.serverside.event_log import Follower
+from aps.serverside.election import tenure
+from aps.serverside.follower import Follower
 from aps.transport.channel import Channel
 from tests.support.jobs import Job, eventually, ones, zeros
 from tests.support.members import backed_up
@@ -48,7 +48,7 @@ async def test_a_primary_whose_election_dies_hands_over_and_fails(join, monkeypa
     await ps.step()
     await backed_up(primary, backup)
     with monkeypatch.context() as patch, pytest.raises(aps.ApsError, match=BUG):
-        patch.setattr(Tenure, "decide", broken)
+        patch.setattr(tenure, "decide", broken)
         await primary.on_servers(primary.server.wait())
     await primary.on_servers(primary._running.aclose())
     await ps.step()

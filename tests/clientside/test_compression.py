@@ -103,12 +103,15 @@ async def test_fewer_bytes_go_and_nothing_is_lost(serve, device, name):
     job, size = await serve(2, device=device), 3 * BLOCK + 77
     ps = await job.join(param := noise(size), grad := zeros(size), compression=name, **ADD)
     assert (await job.read(param) == noise(size)).all()
-    received, total = sum(server.desk.gauges.received for server in job.servers), noise(size)
+    received, total = (
+        sum(server.roles.primary.metrics.received for server in job.servers),
+        noise(size),
+    )
     for step in 1, 2, 3:
         grad[:] = noise(size, step)
         total += grad
         await ps.step()
-    received = sum(server.desk.gauges.received for server in job.servers) - received
+    received = sum(server.roles.primary.metrics.received for server in job.servers) - received
     assert 3 * grad.nbytes / received >= NAMES[name]
     assert residual(ps).any()
     np.testing.assert_allclose(param + residual(ps), total, atol=1e-5)
@@ -191,9 +194,9 @@ async def test_bfloat16_pulls_round_the_copy_and_not_the_table(serve, device, dt
     await job.join(first.reshape(param.shape), table="t", **ADD)
     ps = await job.join(param, grad, table="t", pull_dtype="bfloat16", compression="bf16")
     assert (param.ravel() == first).all()
-    sent = sum(server.desk.gauges.sent for server in job.servers)
+    sent = sum(server.roles.primary.metrics.sent for server in job.servers)
     await ps.step()
-    assert sum(server.desk.gauges.sent for server in job.servers) - sent == 2 * size
+    assert sum(server.roles.primary.metrics.sent for server in job.servers) - sent == 2 * size
     exact = await job.read(param, table="t")
     assert (exact.ravel() == first + grad.ravel()).all()
     rounded = exact.astype(np.float32).astype(ml_dtypes.bfloat16)

@@ -87,7 +87,9 @@ async def test_a_client_that_stops_reading_stalls_nobody(serve, proxy):
     await ps.step()
     assert param.all()
     assert not pull.done()
-    unsent = job.servers[0].board._peers[stuck._member.session.id].stream._outgoing
+    unsent = (
+        job.servers[0].roles.primary.connections.data[stuck._member.session.id].stream._outgoing
+    )
     assert sum(map(len, unsent)) < 2 * LARGEST_BLOCK
 
 

@@ -123,7 +123,7 @@ async def test_bad_input_changes_nothing(serve):
         with pytest.raises(error, match=words):
             await store.init_rows(key, shape)
     assert (await everything(store, 8) == before).all()
-    assert [len(server.board._store.tables) for server in job.servers] == [2, 2]
+    assert [len(server.store.tables) for server in job.servers] == [2, 2]
 
 
 async def test_a_server_refuses_nan_and_a_key_with_no_rule(serve):
@@ -228,7 +228,7 @@ async def test_a_checkpoint_copies_only_the_rows_that_change(serve, device, tmp_
         write(writer, chunks)
 
     monkeypatch.setattr(shardfile.FileWriter, "write", write_later)
-    saving, cut = saver.checkpoint(), job.servers[0].store.checkpoint_cut
+    saving, cut = saver.checkpoint(), job.servers[0].roles.primary.shard.cuts.checkpoint
     mark = await eventually(lambda: next(iter(cut.marks.values()), None))
     for step in 100, 50:
         await store.push("t", ones((100_000 // step, 64)), rows=range(0, 100_000, step))

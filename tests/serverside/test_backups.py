@@ -129,14 +129,18 @@ async def test_nothing_leaves_a_primary_until_its_backup_has_it(etcd, serve, mon
     job, param = await serve(2, **options), zeros(4)
     ps = await job.join(param, ones(4), address=etcd.address, **ADD)
     reader = await job.join(seen := zeros(4), address=etcd.address, readonly=True)
-    feed = job.servers[0].board.feed
+    feed = job.servers[0].roles.primary.feed
     await eventually(lambda: feed.listed and feed.whole)
-    queue, held = job.servers[1].board.standby._queue, []
+    queue, held = job.servers[1].roles.backup._queue, []
     monkeypatch.setattr(queue, "put_nowait", held.append)
     push = ps.send_grad()
     await eventually(lambda: held)
     pull = reader.recv_param()
-    await eventually(lambda: all(peer.stream.held for peer in job.servers[0].board._peers.values()))
+    await eventually(
+        lambda: all(
+            peer.stream.held for peer in job.servers[0].roles.primary.connections.data.values()
+        )
+    )
     assert (push.done(), pull.done(), seen[0]) == (False, False, 0)
     monkeypatch.undo()
 
@@ -174,7 +178,7 @@ async def test_a_spare_that_catches_up_under_load_ends_bit_for_bit_the_same(etcd
             lambda: sum(t.shard.versions[0] > 1 for t in primary.store.tables.values()) == 3
         )
         spare = await serve(**options)
-        await eventually(lambda: primary.board.feed.listed)
+        await eventually(lambda: primary.roles.primary.feed.listed)
         stop.set()
 
     async def contents(server):
@@ -192,7 +196,7 @@ async def test_a_spare_that_catches_up_under_load_ends_bit_for_bit_the_same(etcd
             found += [state.versions, state.steps, state.rounds, state.tallies, cursors]
         return found
 
-    gate = primary.board.feed.gate
+    gate = primary.roles.primary.feed.gate
     await eventually(lambda: gate.reached == gate.position)
     assert await job.on_servers(contents(primary)) == await spare.on_servers(
         contents(spare.servers[0])

@@ -1,5 +1,6 @@
 """Whatever befalls a checkpoint, the last good one stays, and a loss is reported."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -272,7 +273,8 @@ async def test_a_restart_is_known_however_a_client_spells_the_servers(serve, tmp
 
 async def test_a_namesake_of_a_live_server_sends_no_job_back(serve, tmp_path):
     job, stranger = await serve(2, checkpoint_dir=tmp_path), await serve(checkpoint_dir=tmp_path)
-    stranger.servers[0]._settings.label = job.servers[1]._settings.label
+    namesake, roles = job.servers[1].roles._settings.label, stranger.servers[0].roles
+    roles._settings = dataclasses.replace(roles._settings, label=namesake)
     [ps] = await job.crew(1, 1000, **ADD)
     await ps.checkpoint()
     await ps.step()

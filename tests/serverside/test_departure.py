@@ -9,7 +9,7 @@ import pytest
 import aps
 from aps.base.errors import ApsError
 from aps.clientside.admin import stop_job
-from aps.serverside.backup.standby import Standby
+from aps.serverside.backup.backup import Backup
 from aps.serverside.checkpoint import shardfile
 from tests.support.children import server_process
 from tests.support.jobs import BLOCK, eventually, ones, zeros
@@ -28,13 +28,13 @@ async def trained(job):
 @pytest.fixture
 def slow_catch_up(monkeypatch):
     """No backup gets anywhere, until the list that this returns is made non-empty."""
-    go, revive = [], Standby._revive
+    go, revive = [], Backup._revive
 
     async def held(standby, op):
         await eventually(lambda: go, 120)
         await revive(standby, op)
 
-    monkeypatch.setattr(Standby, "_revive", held)
+    monkeypatch.setattr(Backup, "_revive", held)
     return go
 
 
@@ -48,14 +48,14 @@ def fill_the_disk(monkeypatch):
 @pytest.fixture
 async def leaving(join, slow_catch_up, monkeypatch, caplog):
     """A primary that has been told to exit, while its backup is catching up."""
-    monkeypatch.setattr("aps.serverside.election.member.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("aps.serverside.election.election.SETTLE_SECONDS", 0)
     monkeypatch.setattr("aps.serverside.departure.PATIENCE", 0.5)
 
     async def start(folder=None):
         primary = await join(1, 1, folder)
-        await eventually(lambda: primary.server.board.serving)
+        await eventually(lambda: primary.server.roles.primary)
         primary.worker, primary.backup = await trained(primary), await join(1, 1, folder)
-        await eventually(lambda: primary.backup.server.board.standby)
+        await eventually(lambda: primary.backup.server.roles.backup)
         primary.exit = asyncio.create_task(leave(primary))
         await eventually(lambda: "waiting for the backup to catch up" in caplog.text)
         return primary
@@ -92,7 +92,7 @@ async def test_stopping_both_servers_of_a_job_with_no_folder_is_no_failure(leavi
     primary = await leaving()
     await leave(primary.backup)
     await primary.exit
-    assert not primary.server.board.full
+    assert not primary.server.roles.full
 
 
 async def test_a_forced_stop_ends_the_wait(leaving):
@@ -100,7 +100,7 @@ async def test_a_forced_stop_ends_the_wait(leaving):
     options = primary.worker._member.options
     await stop_job(options.where, options.access, 5, force=True)
     await primary.exit
-    assert not primary.server.board.full
+    assert not primary.server.roles.full
 
 
 async def test_if_no_save_works_the_last_holder_fails(join, tmp_path, monkeypatch):
@@ -122,7 +122,7 @@ async def test_a_backup_whose_primary_has_died_saves_before_it_exits(
     await backed_up(primary, backup)
     cut_from_etcd(backup)
     await crash(primary)
-    await eventually(lambda: backup.server.board.standby.stream.closed)
+    await eventually(lambda: backup.server.roles.backup.stream.closed)
     if not etcd_returns:
         monkeypatch.setattr("aps.serverside.departure.PATIENCE", 0.2)
         with pytest.raises(aps.CheckpointError, match="only copy of its shard"):
@@ -155,12 +155,12 @@ async def test_a_job_that_is_stopped_while_etcd_is_down_is_saved(join, serve, tm
     jobs = [await join(2, 1, tmp_path / "saved") for _ in range(4)]
     primaries, backups = jobs[:2], jobs[2:]
     await (await trained(jobs[0])).stop()
-    await eventually(lambda: all(job.server._election.tenure.backed_up for job in primaries))
+    await eventually(lambda: all(job.server.election.backed_up for job in primaries))
     cut_from_etcd(*jobs)
-    await eventually(lambda: all(job.server._election._registry.trouble for job in jobs))
+    await eventually(lambda: all(job.server.election._registry.trouble for job in jobs))
     await asyncio.gather(*map(leave if backups_go == "in order" else crash, backups))
     for job in primaries:
-        job.server._departure.hurried = True
+        job.server._hurried.set()
     await asyncio.gather(*map(leave, primaries))
     assert (await (await serve(checkpoint_dir=tmp_path / "saved")).read(zeros(SIZE)) == 1).all()
 
@@ -210,7 +210,7 @@ async def test_a_closed_terminal_saves_the_job(family, serve, tmp_path):
 @pytest.mark.parametrize("mode", [aps.Sync(), aps.Async()], ids=repr)
 async def test_exit_when_done_waits_for_a_worker_whose_link_broke(serve, proxy, mode):
     job = await serve(exit_when_done=True)
-    link, lead = await proxy(job.address), lambda: job.servers[0].desk.lead
+    link, lead = await proxy(job.address), lambda: job.servers[0].roles.primary.shard.events.lead
     [ps] = await job.crew(1, 4, address=link.address, consistency=mode, optimizer=aps.Add())
     await ps.step()
     link.refusing = True
@@ -219,7 +219,7 @@ async def test_exit_when_done_waits_for_a_worker_whose_link_broke(serve, proxy, 
     link.refusing = False
     await eventually(lambda: ps._member.session.over or lead().groups["params"].workers)
     await ps.step()
-    assert (ps.param[0], job.servers[0].desk._done) == (2, False)
+    assert (ps.param[0], job.servers[0].roles.primary.shard.done) == (2, False)
     await ps.stop()
     await job.on_servers(job.servers[0].wait())
 
@@ -230,4 +230,4 @@ async def test_exit_when_done_gives_up_on_a_worker_that_stays_away(serve, proxy)
     await job.crew(1, 4, address=link.address, consistency=aps.Sync())
     link.refusing = True
     link.cut()
-    await eventually(lambda: job.servers[0].desk._done)
+    await eventually(lambda: job.servers[0].roles.primary.shard.done)

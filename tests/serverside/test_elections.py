@@ -23,12 +23,12 @@ async def depose(primary, backup):
     """Cut it off from etcd and its backup, but not from its folder."""
 
     async def cut_off():
-        await primary.server._election.resign()
-        primary.server.board.feed.stream.fail(TimeoutError())
+        await primary.server.election.resign()
+        primary.server.roles.primary.feed.stream.fail(TimeoutError())
 
-    await eventually(lambda: primary.server._election._registry.records[0].backup)
+    await eventually(lambda: primary.server.election._registry.records[0].backup)
     await primary.on_servers(cut_off())
-    await eventually(lambda: backup.server.board.serving)
+    await eventually(lambda: backup.server.roles.primary)
 
 
 async def test_a_deposed_primary_neither_saves_nor_serves_its_stale_values(join, tmp_path):
@@ -39,13 +39,13 @@ async def test_a_deposed_primary_neither_saves_nor_serves_its_stale_values(join,
     await ps.checkpoint()
     await ps.stop()
     with pytest.raises(aps.CheckpointError, match="neither its backup nor etcd"):
-        await primary.on_servers(primary.server.desk.save())
+        await primary.on_servers(primary.server.roles.primary.save())
     await backup.on_servers(backup._running.aclose())  # which deletes the record
-    election = primary.server._election
+    election = primary.server.election
     await eventually(lambda: not election._registry.records)
 
     async def reconnect():
-        election._start()
+        election.start()
 
     await primary.on_servers(reconnect())
     assert (await primary.read(zeros(1000)) == 1).all()
@@ -54,21 +54,22 @@ async def test_a_deposed_primary_neither_saves_nor_serves_its_stale_values(join,
 async def test_a_shard_reports_no_event_that_its_backup_lacks(join, monkeypatch):
     lead, primary, *others = [await join(2, 1) for _ in range(4)]
     await worker(lead)
-    feed = primary.server.board.feed
+    feed = primary.server.roles.primary.feed
     await eventually(lambda: feed.listed and feed.whole)
     [backup] = [
-        job
-        for job in others
-        if job.server._election._node == primary.server._election.tenure.backup
+        job for job in others if job.server.election._node == primary.server.election.tenure.backup
     ]
-    monkeypatch.setattr(backup.server.board.standby._queue, "put_nowait", lambda op: None)
-    before, joining = primary.server.desk._applied, asyncio.create_task(worker(lead))
-    await eventually(lambda: primary.server.desk._applied > before)
+    monkeypatch.setattr(backup.server.roles.backup._queue, "put_nowait", lambda op: None)
+    before, joining = (
+        primary.server.roles.primary.standing().applied,
+        asyncio.create_task(worker(lead)),
+    )
+    await eventually(lambda: primary.server.roles.primary.standing().applied > before)
 
     async def report_and_die():
-        primary.server.desk._follower.report()
-        await primary.server._election.resign()
-        primary.server.board.stand_down()
+        primary.server.roles.primary.shard.events.report()
+        await primary.server.election.resign()
+        primary.server.roles.become_spare()
 
     await primary.on_servers(report_and_die())
     await (await joining).step()
@@ -76,7 +77,7 @@ async def test_a_shard_reports_no_event_that_its_backup_lacks(join, monkeypatch)
 
 
 async def test_a_newcomer_is_not_whole_until_it_has_what_was_answered_without_it():
-    feed = Feed(Server().store, lambda: ops.Standing(1))
+    feed = Feed(Server().store, lambda: ops.Standing(1), Mock(), Mock())
     feed.start(Mock(), 1)
     for _ in range(50):
         feed.send(ops.Skip(1, {}))
@@ -89,7 +90,7 @@ async def test_an_empty_disk_gives_way_to_one_with_a_checkpoint(join, tmp_path):
     await save(tmp_path / "kept", 2, servers=1)
     await join(1, 1, tmp_path / "empty")
     holder = await join(1, 1, tmp_path / "kept")
-    await eventually(lambda: holder.server.board.serving)
+    await eventually(lambda: holder.server.roles.primary)
     assert (await holder.read(zeros(1000)) == 2).all()
 
 
@@ -112,12 +113,12 @@ async def test_a_backup_outlasts_a_key_that_is_refused_for_memory(join):
 async def refuse_a_key(primary, backup):
     store = await primary.store()
     await backed_up(primary, backup)
-    stream, used = primary.server.board.feed.stream, []
+    stream, used = primary.server.roles.primary.feed.stream, []
     await store.init("fits", zeros(1000))
     charge = backup.server.store.charge
     backup.server.store.charge = lambda table: used.append(table) or charge(table)
     with pytest.raises(aps.LimitError, match="--max-memory"):
         await store.init("doesn't", zeros(1000))
     assert (await store.pull("fits") == 0).all()
-    assert primary.server.board.feed.stream is stream and not stream.closed
+    assert primary.server.roles.primary.feed.stream is stream and not stream.closed
     assert (used, backup.server.store.used) == ([], 4000)

@@ -15,7 +15,7 @@ from tests.support.members import backed_up, crash, cut_from_etcd, leave, reconn
 
 @pytest.fixture(autouse=True)
 def short_leases(monkeypatch):
-    for module in "member", "tenure":
+    for module in "presence", "tenure":
         monkeypatch.setattr(f"aps.serverside.election.{module}.LEASE_SECONDS", 1)
 
 
@@ -30,7 +30,7 @@ async def trained(job, steps=3):
 
 async def has_the_record(job, shard=0):
     async with Registry(parse(job.address)) as registry:
-        node = job.server._election._node
+        node = job.server.election._node
         await eventually(lambda: getattr(registry.records.get(shard), "primary", None) == node)
 
 
@@ -52,14 +52,14 @@ async def test_whoever_finds_etcd_empty_first(join, etcd, revision, first):
         await has_the_record(spare := await join(1, 1))
     else:
         reconnect(early := primary if first == "primary" else backup)
-        await eventually(lambda: not early.server._election._registry.trouble)
+        await eventually(lambda: not early.server.election._registry.trouble)
     reconnect(primary, backup)
     await has_the_record(primary)
     await goes_on_from(3, ps, primary)
     await backed_up(primary, backup)
     await crash(primary)
     await goes_on_from(4, ps, backup)
-    assert first != "spare" or not spare.server.board.serving
+    assert first != "spare" or not spare.server.roles.primary
 
 
 async def test_a_worker_that_reconnects_finds_its_server_behind_an_empty_one(join, etcd):
@@ -111,10 +111,10 @@ async def test_keys_from_before_a_failover_bring_back_no_old_primary(join, etcd,
 
 async def break_feed(job):
     """The backup wins the race that follows."""
-    await (election := job.server._election).resign()
-    job.server.board.feed.stream.fail(TimeoutError())
+    await (election := job.server.election).resign()
+    job.server.roles.primary.feed.stream.fail(TimeoutError())
     await eventually(lambda: election._registry.records[0].primary != election._node)
-    election._start()
+    election.start()
 
 
 async def test_a_struck_backup_is_not_promoted_by_keys_that_still_list_it(join, etcd):
@@ -124,8 +124,8 @@ async def test_a_struck_backup_is_not_promoted_by_keys_that_still_list_it(join, 
     old = await etcd.keys()
 
     async def freeze():
-        await backup.server._election.resign()
-        backup.server.board.standby.stream.fail(TimeoutError())
+        await backup.server.election.resign()
+        backup.server.roles.backup.stream.fail(TimeoutError())
 
     cut_from_etcd(backup)
     await backup.on_servers(freeze())
@@ -135,10 +135,10 @@ async def test_a_struck_backup_is_not_promoted_by_keys_that_still_list_it(join, 
     reconnect(backup)
 
     async def thaw():
-        backup.server._election._start()
+        backup.server.election.start()
 
     await backup.on_servers(thaw())
-    await eventually(lambda: not backup.server.board.full)
+    await eventually(lambda: not backup.server.roles.full)
     reconnect(primary)
     await backed_up(primary, backup)
     await goes_on_from(4, ps, primary)
@@ -192,7 +192,7 @@ async def test_a_worker_is_told_if_the_only_copy_left_lacks_its_writes(join, etc
 
 
 async def lose_primary(backup):
-    backup.server.board.standby.stream.fail(TimeoutError())
+    backup.server.roles.backup.stream.fail(TimeoutError())
 
 
 async def test_a_struck_backup_doesnt_revive_a_shard_that_was_saved_since(join, tmp_path):
@@ -203,7 +203,7 @@ async def test_a_struck_backup_doesnt_revive_a_shard_that_was_saved_since(join, 
     await backup.on_servers(lose_primary(backup))
     await ps.step()
     await ps.stop()
-    primary.server._departure.hurried = True
+    primary.server._hurried.set()
     await leave(primary)
     reconnect(backup)
     assert (await backup.read(zeros(1000)) == 4).all()
@@ -236,7 +236,7 @@ async def test_a_server_that_has_only_restored_gives_way_whatever_its_epoch(join
     spare = await join(1, 0, folder)
     assert (await spare.read(zeros(1000)) == 3).all()
     reconnect(primary)
-    await eventually(lambda: not spare.server.board.serving)
+    await eventually(lambda: not spare.server.roles.primary)
     await goes_on_from(6, ps, primary)
 
 
@@ -273,17 +273,17 @@ async def test_a_backup_that_old_keys_list_doesnt_serve_over_a_later_checkpoint(
     ps = await trained(primary)
     await backed_up(primary, backup)
     old = await etcd.keys()
-    await backup.on_servers(backup.server._election.resign())
+    await backup.on_servers(backup.server.election.resign())
     await backup.on_servers(lose_primary(backup))
     await ps.step()
     await ps.stop()
     cut_from_etcd(backup)
-    primary.server._departure.hurried = True
+    primary.server._hurried.set()
     await leave(primary)
     await etcd.go_back_to(old, revision="lower")
-    backup.server._election._registry.known.clear()  # as if it had been frozen throughout
+    backup.server.election._registry.known.clear()  # as if it had been frozen throughout
     reconnect(backup)
-    backup._thread.loop.call_soon_threadsafe(backup.server._election._start)
+    backup._thread.loop.call_soon_threadsafe(backup.server.election.start)
     assert (await backup.read(zeros(1000)) == 4).all()
 
 
@@ -292,28 +292,28 @@ async def test_a_deposed_primary_takes_over_again_from_a_dead_successor(join, ca
     *_, first = jobs = [await join(shards, 1) for _ in range(shards)]
     others, ps = [await join(shards, 1) for _ in range(shards)], await trained(jobs[0])
     heir = await eventually(
-        lambda: first.server._election.tenure.backed_up and first.server._election.tenure.backup
+        lambda: first.server.election.backed_up and first.server.election.tenure.backup
     )
-    [second] = [job for job in others if job.server._election._node == heir]
+    [second] = [job for job in others if job.server.election._node == heir]
 
     async def freeze():
-        await first.server._election.resign()
-        first.server.board.feed.stream.fail(TimeoutError())
+        await first.server.election.resign()
+        first.server.roles.primary.feed.stream.fail(TimeoutError())
 
     await first.on_servers(freeze())
     await has_the_record(second, shards - 1)
     await crash(second)
-    first._thread.loop.call_soon_threadsafe(first.server._election._start)
+    first._thread.loop.call_soon_threadsafe(first.server.election.start)
     await goes_on_from(3, ps, first)
     assert "this one has the only copy and takes over" in caplog.text
 
 
 async def test_a_backup_that_caught_up_while_etcd_was_down_takes_over(join, monkeypatch):
     ps = await trained(primary := await join(1, 1))
-    monkeypatch.setattr("aps.serverside.election.member.SETTLE_SECONDS", 0)
-    primary.server._election._registry.swap = down
+    monkeypatch.setattr("aps.serverside.election.election.SETTLE_SECONDS", 0)
+    primary.server.election._registry.swap = down
     backup = await join(1, 1)
-    await eventually(lambda: primary.server.board.feed.listed)
+    await eventually(lambda: primary.server.roles.primary.feed.listed)
     await crash(primary)
     await goes_on_from(3, ps, backup)
 
@@ -330,7 +330,7 @@ async def test_a_plain_stop_refuses_while_a_backup_has_an_unsaved_shard(join, et
     try:
         await etcd.go_back_to([], revision="higher")
         await eventually(
-            lambda: backup.server._election._registry.nodes == [backup.server._election._node]
+            lambda: backup.server.election._registry.nodes == [backup.server.election._node]
         )
         with pytest.raises(aps.UnavailableError, match="holds a shard that etcd has lost track of"):
             await stop_job(parse(etcd.address), Access(), 5)

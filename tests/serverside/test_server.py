@@ -129,7 +129,7 @@ async def test_exit_when_done_waits_for_every_expected_worker(serve):
         pass
     async with job.client(zeros(2), workers=2):
         await job.read(zeros(2))
-        assert not any(server.desk._done for server in job.servers)
+        assert not any(server.roles.primary.shard.done for server in job.servers)
     for server in job.servers:
         await job.on_servers(server.wait())
 
@@ -154,7 +154,7 @@ async def test_clients_hear_that_the_job_was_stopped(serve):
 async def test_a_shard_that_loses_the_lead_catches_up(serve):
     job = await serve(2)
     await job.join(ones(4))
-    follower = job.servers[1].desk._follower
+    follower = job.servers[1].roles.primary.shard.events
 
     async def cut():
         follower._stream.fail(ConnectionResetError())

@@ -19,6 +19,7 @@ from aps.kernels.cpu import CpuBackend
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD
 from aps.spec.layout import Layout
+from aps.store.cut import ShardCuts
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
 
@@ -38,6 +39,7 @@ class World:
         self.stores = [Store(backend(), Rulebook(), 2**20) for _ in range(SERVERS)]
         for index, store in enumerate(self.stores):
             store.index, store.servers, store.applied = index, SERVERS, 0
+            store.cuts = ShardCuts(store)
         self.requests = itertools.count(1)
         self.pushed = dict.fromkeys(range(1, WORKERS + 1), 0)
         self.steady = set()  # first workers, until they come to a barrier or go
@@ -68,9 +70,10 @@ class World:
             self.answers |= {number: body for _, number, body in answers}
             if store.applied < len(self.events) and self.random.random() < 0.3:
                 store.apply(self.events[store.applied])
+                store.cuts.apply(self.events[store.applied])
                 store.applied += 1
             elif self.random.random() < 0.3:
-                cuts = store.snapshot_cut.report(), store.checkpoint_cut.report()
+                cuts = store.cuts.snapshot.report(), store.cuts.checkpoint.report()
                 self.lead.hear(m.Following(store.index, 0, [], store.round_index.hold_ups(), *cuts))
             yield
 
@@ -87,7 +90,7 @@ class World:
     def fall_in(self, session):
         places = []
         for store in self.stores:
-            places.append(store.skip_rounds(session, {}))
+            places.append(store.rounds_passed(session))
             yield
         for store in self.stores:
             store.skip_rounds(session, latest_rounds(places, mid_step=False))
@@ -121,7 +124,7 @@ class World:
             while not table.readable(session, block):
                 yield
             table.shard.fetch(
-                block, deliver, store.snapshot_cut.marks.get(table) if marked else None
+                block, deliver, store.cuts.snapshot.marks.get(table) if marked else None
             )
             if isinstance(self.mode, aps.Bounded) and session in self.steady:
                 least = self.pushed[session] - self.mode.staleness

@@ -32,7 +32,7 @@ async def one_more_step(job):
 async def test_a_clean_stop_saves_it_as_if_the_late_worker_had_left(serve, device, tmp_path):
     async with Job(2, device=device, checkpoint_dir=tmp_path) as job:
         await open_round(job, **ADAM)
-        await job.on_servers(job.servers[1].desk.save())
+        await job.on_servers(job.servers[1].roles.primary.save())
     for ps in reversed(await open_round(reference := await serve(device=device), **ADAM)):
         await ps.stop()
     restored = await serve(3, device=device, checkpoint_dir=tmp_path)
@@ -45,11 +45,11 @@ async def test_saving_it_changes_nothing_for_a_job_that_goes_on(serve, tmp_path)
     params = []
     for stopped in False, True:
         job = await serve(checkpoint_dir=tmp_path / str(stopped))
-        crew, desk = await open_round(job, **ADAM), job.servers[0].desk
+        crew, primary = await open_round(job, **ADAM), job.servers[0].roles.primary
 
-        async def save_and_go_on(desk=desk):
-            await desk.save()
-            desk.lead.take_over()
+        async def save_and_go_on(primary=primary):
+            await primary.save()
+            primary.shard.events.take_over()
 
         if stopped:
             await job.on_servers(save_and_go_on())
@@ -62,12 +62,12 @@ async def test_a_worker_that_leaves_costs_the_loop_no_arithmetic_at_once(serve, 
     job, applied, apply = await serve(), [], CpuBackend.apply
     crew = await open_round(job, optimizer=aps.Add(), consistency=aps.Sync("sum"))
     monkeypatch.setattr(CpuBackend, "apply", lambda *a: (applied.append(1), apply(*a)))
-    desk = job.servers[0].desk
+    primary = job.servers[0].roles.primary
 
     async def leave():
         applied.clear()
-        desk.lead.end(crew[2]._member.session.id, "the test says so")
-        desk._settle()
+        primary.shard.events.lead.end(crew[2]._member.session.id, "the test says so")
+        primary.shard.events.carry_out()
         return len(applied), job.servers[0].store.table(1).shard.versions.copy()
 
     assert await job.on_servers(leave()) == (0, [2] * 7)

@@ -44,7 +44,7 @@ async def test_writers_go_on_while_a_snapshot_is_read(serve, proxy, device):
     await ps.step()
     link.flow()
     assert (await snapshot, set(seen)) == (1, {1})
-    await eventually(lambda: not job.servers[0].store.snapshot_cut.marks)
+    await eventually(lambda: not job.servers[0].roles.primary.shard.cuts.snapshot.marks)
 
 
 @pytest.mark.usefixtures("transport")
@@ -179,7 +179,7 @@ async def test_a_worker_that_dies_in_a_push_holds_up_no_cut(serve, proxy, tmp_pa
         link.refusing = True
         link.cut()
     if cut == "last checkpoint":
-        await job.on_servers(job.servers[0].desk.save())
+        await job.on_servers(job.servers[0].roles.primary.save())
     else:
         await getattr(live, cut)()
     assert list(await members(job.address)) == ["w0"]
@@ -193,5 +193,5 @@ async def test_a_last_checkpoint_evicts_only_the_frozen_writer(serve, proxy, tmp
     link.stall("up", after=6 * BLOCK)
     frozen.send_grad()
     await eventually(lambda: job.servers[0].store.table(1).shard.values[0])
-    await job.on_servers(job.servers[0].desk.save())
+    await job.on_servers(job.servers[0].roles.primary.save())
     assert list(await members(job.address)) == ["w0"]

@@ -96,7 +96,7 @@ class Job:
         session = client._member.session
 
         async def end():
-            self.servers[0].desk.lead.end(session.id, "the test says so")
+            self.servers[0].roles.primary.shard.events.lead.end(session.id, "the test says so")
 
         await self.on_servers(end())
         await eventually(lambda: session.over)

@@ -38,14 +38,14 @@ async def backed_up(primary, backup):
     """Until both know that the backup may take over."""
 
     def listed(job):
-        records = job.server._election._registry.records.values()
+        records = job.server.election._registry.records.values()
         pairs = {
-            (r.primary, r.backup) for r in records if not job.server._election._registry.trouble
+            (r.primary, r.backup) for r in records if not job.server.election._registry.trouble
         }
-        return (primary.server._election._node, backup.server._election._node) in pairs
+        return (primary.server.election._node, backup.server.election._node) in pairs
 
     await eventually(
-        lambda: listed(primary) and listed(backup) and primary.server.board.feed.listed
+        lambda: listed(primary) and listed(backup) and primary.server.roles.primary.feed.listed
     )
 
 
@@ -54,8 +54,8 @@ async def crash(job):
     cut_from_etcd(job)
 
     async def die():
-        await job.server._election.resign()
-        job.server.board.stand_down()
+        await job.server.election.resign()
+        job.server.roles.become_spare()
         await job._running.aclose()
 
     await job.on_servers(die())

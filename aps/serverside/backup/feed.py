@@ -1,4 +1,4 @@
-"""A primary's end of its backup: all that changes its store goes here first.
+"""A primary's end of its backup: each change to its shard goes here too.
 
 Catching up takes no snapshot and no pause. Blocks are copied within the same stream, each as it is
 at that position, and overwrite whatever the earlier ops made of it on the backup.
@@ -32,24 +32,40 @@ FILLS = 8  # blocks of a catch-up in flight
 
 
 class Feed(Handler):
-    def __init__(self, store: Store, standing: Callable[[], ops.Standing]) -> None:
+    """The `Replica` sends through it, and the election starts and drops it.
+
+    Whenever the backup may take over, `gate` holds back all that the backup has yet to acknowledge.
+    `on_ready` is called when `busy` ends, and `on_change` when the backup is whole, or lost.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        standing: Callable[[], ops.Standing],
+        on_ready: Callable[[], None],
+        on_change: Callable[[], None],
+    ) -> None:
         self.gate = Gate()
         self.stream: Stream | None = None
-        self.busy = False  # give it no more blocks until `on_ready`
+        self.busy = False  # give it no more blocks
         self.listed = False  # etcd may say that it can take over
         self.whole = False
         self.node = 0  # the backup's id in etcd
         self.dismissed = False  # the last backup was told to exit
         self.progress = 0.0
-        self.on_ready: Callable[[], None] = lambda: None
-        self.on_change: Callable[[], None] = lambda: None  # it is whole, or lost
         self._store, self._standing = store, standing
+        self._on_ready, self._on_change = on_ready, on_change
+
+    @property
+    def live(self) -> bool:
+        return bool(self.stream and not self.stream.closed)
 
     @property
     def lost(self) -> bool:
         return bool(self.stream and self.stream.closed)
 
     def start(self, stream: Stream, node: int) -> None:
+        stream.hand_to(self)
         self.stream, self.node, self.dismissed = stream, node, False
         self._base = self._position = self._reached = max(self.gate.position, self.gate.reached)
         self._bytes = self._taken = 0
@@ -76,7 +92,7 @@ class Feed(Handler):
             self.stream.close()
         self.stream, self.busy, self.listed, self.whole = None, False, False, False
         self.gate.open_to(self.gate.position)
-        self.on_ready()
+        self._on_ready()
 
     async def confirmed(self) -> bool:
         """Is it certain that no backup has taken over?"""
@@ -113,10 +129,10 @@ class Feed(Handler):
         self.gate.open_to(reached)
         if self.busy and self._bytes - self._taken < BACKLOG // 2:
             self.busy = False
-            self.on_ready()
+            self._on_ready()
         if not self.whole and 0 < self._whole_at <= reached and self._gating_from <= reached:
             self.whole = True
-            self.on_change()
+            self._on_change()
         return None
 
     def on_message(self, number: int, body: m.Message) -> None:
@@ -129,7 +145,7 @@ class Feed(Handler):
             super().on_message(number, body)
 
     def on_lost(self, error: Exception) -> None:
-        self.on_change()
+        self._on_change()
 
     async def _acknowledged(self, op: ops.Op) -> bool:
         stream = self.stream

@@ -19,7 +19,7 @@ SILENT_SECONDS = 2.0  # before either end takes the other for frozen or cut off
 
 
 class Standing(Struct, tag=True):
-    """A desk's place in its job."""
+    """All that a shard knows of its job, apart from its store."""
 
     instance: int
     epoch: int = 0
@@ -28,7 +28,8 @@ class Standing(Struct, tag=True):
     applied: int = 0
     kept: list[tuple[int, m.Event]] = []  # that some shard has yet to apply
     lead: control.LeadImage | None = None
-    saving: Saving | None = None
+    refusals: dict[int, m.Refusal] = {}  # by event, for the client that caused it
+    saving: Saving = msgspec.field(default_factory=Saving)
     begun: int = 0  # the latest checkpoint, whether or not it was saved
     founded_with: int = 0  # `Store.age`, once it had restored
     saved: bool = False  # its last primary's checkpoint holds all of it
@@ -95,7 +96,9 @@ class Handover(Struct, frozen=True, tag=True):
     saved: bool
 
 
-Op = Begin | TableImage | Reply | Counts | Whole | Decided | Agree | Skip | Check | Handover
+Change = Decided | Agree | Skip  # for `Replica.apply`
+CatchUp = Begin | TableImage | Reply | Counts | Whole
+Op = Change | CatchUp | Check | Handover
 _decoder = msgspec.msgpack.Decoder(Op)
 
 

@@ -1,9 +1,7 @@
 """A server's part of a checkpoint, read from the files of however many servers saved it."""
 
 import asyncio
-import contextlib
 import math
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from aps.base import limits
-from aps.base.errors import CheckpointError, LimitError, UsageError
+from aps.base.errors import LimitError, UsageError
 from aps.kernels.base import Backend
 from aps.protocol import messages as m
 from aps.serverside.checkpoint import manifest
@@ -25,43 +23,6 @@ from aps.store.rows import RowShard
 from aps.store.store import Store
 
 
-async def consult(
-    store: Store, folder: Folder | None, body: m.Browse | m.ManifestText | m.Vouch
-) -> m.Message:
-    """Answer a client that is choosing a checkpoint."""
-    if isinstance(body, m.Vouch):
-        return await Restorer(store, folder, body.manifest, body.index, body.servers).vouch()
-    if isinstance(body, m.Browse):
-        return await folder.run(folder.shelf) if folder else m.Shelf()
-    with contextlib.suppress(CheckpointError):
-        if folder:
-            return m.ManifestText(
-                body.number, (await folder.run(partial(folder.read, body.number)))[0]
-            )
-    return body
-
-
-async def begin(store: Store, folder: Folder | None, bind: m.Bind, index: int) -> Manifest | None:
-    """Make the store its part of a new job."""
-    if folder:
-        await folder.run(partial(folder.claim, bind.founding.label))
-    store.clear()
-    store.index, store.servers = index, len(bind.job)
-    if not bind.founding.restored:
-        return None
-    newest, mended = (
-        Restorer(store, folder, bind.manifest, index, len(bind.job)),
-        bind.founding.mended,
-    )
-    await newest.restore(lambda group: group not in mended)
-    plans = [plan for plan in newest.manifest.plans if plan.group not in mended]
-    if mended:
-        earlier = Restorer(store, folder, bind.earlier_manifest, index, len(bind.job))
-        await earlier.restore(lambda group: group in mended)
-        plans += [plan for plan in earlier.manifest.plans if plan.group in mended]
-    return replace(newest.manifest, plans=tuple(plans))
-
-
 async def caught_up(backend: Backend) -> None:
     """A pause in filling a shard: for the loop's other work, and for a device that is behind."""
     await asyncio.sleep(0)
@@ -69,14 +30,9 @@ async def caught_up(backend: Backend) -> None:
         await asyncio.sleep(0.001)
 
 
-def restoration(founding: m.Founding, restored: Manifest) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(restored.time))
-    version = max((table.version for table in restored.tables), default=0)
-    text = f"restored checkpoint {restored.number} of {when}, at version {version:,}"
-    return f"{text}; {founding.loss or 'any writes after it are lost'}"
-
-
 class Restorer:
+    """Shard `index` of `servers`, from the checkpoint whose manifest is `text`."""
+
     def __init__(
         self, store: Store, folder: Folder | None, text: bytes, index: int, servers: int
     ) -> None:

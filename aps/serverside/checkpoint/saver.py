@@ -18,40 +18,44 @@ from aps.base.loops import patience
 from aps.base.tasks import Tasks
 from aps.control.saves import ABSENT_SECONDS
 from aps.protocol import messages as m
-from aps.protocol.reports import Saving
 from aps.serverside.checkpoint import shardfile
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.overflow import Overflows
+from aps.serverside.replica import Replica
+from aps.store.cut import ShardCut
 from aps.store.image import describe
 from aps.store.mark import Mark
 from aps.store.rows import RowMark
-from aps.store.store import Store
 from aps.transport.gate import Gate
 
 log = logging.getLogger("aps")
 
 
 class Saver:
-    """`on_news` is called when there is something in `report` that the lead is waiting for."""
+    """It follows the lead's events: `Hold`, then `WriteFile`, then `Commit`, then `Saved`.
+
+    An `Uncut` abandons whatever is under way, and leaves nothing that could pass for a checkpoint.
+    `on_news` is called when there is something in `report` that the lead is waiting for.
+    """
 
     def __init__(
         self,
-        store: Store,
+        replica: Replica,
+        cut: ShardCut,
         folder: Folder | None,
         gate: Gate,
         overflows: Overflows,
         tasks: Tasks,
         on_news: Callable[[], None],
     ) -> None:
-        self.status = Saving()
+        self._store, self._standing, self._cut = replica.store, replica.standing, cut
         self.report: m.SaveReport | None = None
         self.wish: m.Wish | None = None  # for a final checkpoint
         self.sealed = self._closed = False
         self._failure: str | None = None  # of the last wish
-        self._store, self._folder, self._gate, self._on_news = store, folder, gate, on_news
+        self._folder, self._gate, self._on_news = folder, gate, on_news
         self._overflows, self._tasks = overflows, tasks
-        self.begun = 0  # the latest checkpoint, whether or not it was saved
         self._task: asyncio.Task[None] | None = None
         self._uncommitted: Path | None = None
 
@@ -72,7 +76,7 @@ class Saver:
     async def check_folder(self) -> None:
         """A backup that takes over may have been given another folder by mistake."""
         with contextlib.suppress(CheckpointError):  # the next save will say
-            folder, latest = self._folder, self.status.checkpoint
+            folder, latest = self._folder, self._standing.saving.checkpoint
             if folder and await folder.run(folder.highest) < latest:
                 log.warning(
                     "%s lacks the job's checkpoint %d, so this shard's next files will lie apart "
@@ -81,14 +85,13 @@ class Saver:
                     latest,
                 )
 
-    def apply(self, event: m.Event, founding: m.Founding, lead: int) -> None:
-        store = self._store
+    def apply(self, event: m.Event) -> None:
+        store, founding = self._store, self._standing.founding
         match event:
             case m.Hold() if event.checkpoint:
                 self.report, self._hold = m.SaveReport(event.checkpoint), event
-                self.begun, self._lead = event.checkpoint, lead
                 # Every shard has applied the same events, so these are the same on all.
-                self._tables = list(map(describe, store.checkpoint_cut.marks))
+                self._tables = list(map(describe, self._cut.marks))
                 self._defaults = dict(store.defaults)
             case m.WriteFile() if self.report:
                 self._start(partial(self._write, founding.label), self.report)
@@ -116,10 +119,6 @@ class Saver:
         self.sealed |= saved.final
         if self.wish and self.wish.id in saved.wishes:
             self.wish, self._failure = None, saved.error
-        if saved.error:
-            self.status.error = saved.error
-        elif saved.checkpoint > self.status.checkpoint:
-            self.status = Saving(saved.checkpoint, runtime.current().time())
 
     def _start(
         self,
@@ -157,7 +156,7 @@ class Saver:
     async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
         await folder.run(partial(folder.claim, label))
         if await folder.run(folder.highest) >= report.number:  # another has saved here since
-            await folder.step_aside(self._lead)
+            await folder.step_aside(self._standing.job[0].instance)
         self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
         writer, batch, size = shardfile.FileWriter(self._uncommitted), list[bytes](), 0
         try:
@@ -172,7 +171,7 @@ class Saver:
             folder.run(writer.abandon)
 
     async def _chunks(self, report: m.SaveReport) -> AsyncIterator[bytes]:
-        marks = enumerate(self._store.checkpoint_cut.marks.items())
+        marks = enumerate(self._cut.marks.items())
         marked = [(n, table, mark) for n, (table, mark) in marks if mark and table.shard.blocks]
         contents: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         for place, table, mark in marked:

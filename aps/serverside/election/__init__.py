@@ -11,5 +11,6 @@ etcd may also lose its keys, or come back with old ones. So a fourth rule stands
 server gives up a shard on the record's word alone, but only to a later holder of the same shard.
 
 Every decision is made afresh from the records, so a call whose answer is lost does no harm.
-`member.py` is a server's life in etcd, during which it has a `candidacy` or a `tenure`.
+The rules are pure functions from a `view` to one of the `actions`: `tenure.py` for a primary, and
+`candidacy.py` for any other server. `election.py` and `presence.py` do the I/O.
 """

@@ -1,143 +1,116 @@
-"""The decisions of a server with no shard of its own: to succeed its primary, or to claim one."""
+"""The rules of a server with no shard of its own: it succeeds its primary, or claims a shard."""
 
-import asyncio
-import contextlib
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from aps.base import runtime
-from aps.base.address import parse_one
-from aps.discovery.records import Node, Record
+from aps.discovery.records import Node
 from aps.protocol.messages import Welcome
-from aps.serverside.backup.standby import Standby
-from aps.serverside.election.seat import ASK_SECONDS, GLANCE_SECONDS, REVIVED, Absence, Seat
+from aps.serverside.election import actions as do
+from aps.serverside.election.view import (
+    ASK_SECONDS,
+    GLANCE_SECONDS,
+    Absence,
+    BehindFolder,
+    Greet,
+    Relisted,
+    View,
+)
 
 DEFER_SECONDS = 2.0  # for a better server to claim a shard
 
 
-class Win(NamedTuple):
-    shard: int
-    record: Record
-    predecessor: Node | None = None  # whose values it goes on with
+@dataclass(frozen=True, kw_only=True)
+class Backing:
+    """A backup at one moment."""
+
+    instance: int
+    epoch: int
+    bound: bool  # its primary is part of a job
+    whole: bool
+    lost: bool  # its feed has ended
 
 
-class Candidacy:
-    """From starting or standing down, until `decide` returns a `Win`."""
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    backing: Backing | None = None  # or else it is a spare
+    sought: do.Take | None = None  # by a swap, whose answer may not have come
+    may_claim: bool = True
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat, self._registry, self._board = seat, seat.registry, seat.board
-        self._sought: Win | None = None  # by a swap, whose answer may not have come
-        self._vacant: dict[int, float] = {}  # since when
 
-    async def decide(self, *, may_claim: bool) -> Win | None:
-        standby = self._board.standby
-        if won := self._won():
-            return won
-        if standby and standby.stream.closed:
-            return await self._succeed(standby)
-        if not standby:
-            await self._unlist()
-        if may_claim and not (self._board.standby and self._board.standby.standing.job):
-            await self._claim()
-        return self._won()
+def decide(view: View, me: Candidate) -> do.Action:
+    sought, backing = me.sought, me.backing
+    if sought and view.records.get(sought.shard) == sought.record:
+        return sought
+    if backing and backing.lost:
+        return _succeed(view, backing)
+    for shard, record in view.records.items():
+        if record.backup == view.me and not backing:
+            return do.Unlist(shard)
+    return _claim(view) if me.may_claim and not (backing and backing.bound) else do.Wait()
 
-    def _won(self) -> Win | None:
-        sought = self._sought
-        landed = sought and self._registry.records.get(sought.shard) == sought.record
-        return sought if landed else None
 
-    async def _unlist(self) -> None:
-        """It has no values, so no record may say that it can take over."""
-        for shard, record in self._registry.records.items():
-            if record.backup == self._seat.node:
-                await self._registry.swap(shard, record, replace(record, backup=None))
+def _succeed(view: View, backing: Backing) -> do.Action:
+    """Its primary's feed has ended. It keeps its values until another is seen to have them."""
+    me = view.me
+    if backing.whole and not any(record.backup == me for record in view.records.values()):
+        view.ask(Relisted())  # its listing may be newer than what the watch has brought
+    if not backing.whole or backing.instance not in view.known:
+        return do.StandDown()
+    shard, latest = view.known[backing.instance]
+    named = (latest.epoch, latest.backup) == (backing.epoch, me)
+    listed = named and view.records.get(shard) == latest
+    holder = view.holder(latest, GLANCE_SECONDS if listed else ASK_SECONDS)
+    struck = isinstance(holder, Welcome) and holder.backup != me.number
+    if struck or not (listed or view.full) or view.ask(BehindFolder(latest.began)):
+        return do.StandDown()
+    successor, address = latest.succeeded_by(me), latest.primary.address
+    if listed:
+        news = f"took over shard {shard} from {address}"
+        return do.Seek(do.Take(shard, successor, latest.primary, say=news))
+    if holder is Absence.SILENT:
+        return do.Wait(
+            say=f"etcd doesn't list this server as the backup of shard {shard}, and {address} is "
+            "silent but may be alive; it keeps its copy meanwhile"
+        )
+    if holder is not Absence.GONE:
+        return do.Wait()  # for the primary to strike it
+    if not view.may_revive(backing.instance):
+        return do.StandDown()
+    return do.Take(shard, successor, latest.primary, say=do.REVIVED.format(shard=shard))
 
-    async def _succeed(self, standby: Standby) -> Win | None:
-        """Its primary's feed has ended. It keeps its values until another is seen to have them."""
-        registry, seat, instance = self._registry, self._seat, standby.standing.instance
-        if standby.whole and not any(r.backup == seat.node for r in registry.records.values()):
-            await registry.refresh()  # its listing may be newer than what the watch has brought
-        if standby.whole and instance in registry.known:
-            shard, latest = registry.known[instance]
-            named = (latest.epoch, latest.backup) == (standby.standing.epoch, seat.node)
-            listed = named and registry.records.get(shard) == latest
-            holder = await seat.find_holder(latest, GLANCE_SECONDS if listed else ASK_SECONDS)
-            struck = isinstance(holder, Welcome) and holder.backup != seat.node.number
-            win = Win(shard, latest.succeeded_by(seat.node), latest.primary)
-            struck = struck or await self._board.behind_folder(latest.began)
-            if listed and not struck and standby.whole:
-                self._sought = win
-                await registry.swap(shard, latest, win.record, unless_ended=True)
-                return self._won()
-            if not listed and not struck and self._board.full:
-                if holder is not Absence.GONE:
-                    return self._wait_for(latest.primary, shard, holder)
-                if await seat.may_revive(instance) and standby.whole:
-                    seat.say(REVIVED.format(shard=shard))
-                    return win  # and its tenure writes the record
-        self._sought = None
-        self._board.stand_down()
-        return None
 
-    def _wait_for(self, primary: Node, shard: int, answer: Welcome | Absence) -> Win | None:
-        if answer is Absence.SILENT:
-            self._seat.say(
-                f"etcd doesn't list this server as the backup of shard {shard}, and "
-                f"{primary.address} is silent but may be alive; it keeps its copy meanwhile"
+def _claim(view: View) -> do.Action:
+    """Take a shard that has no server, once one whose disk suits it has had its chance."""
+    me = view.me
+    deferring, news = False, ""
+    for shard in sorted(range(me.shards), key=me.checkpoint_of, reverse=True):
+        holders = _holders(view, shard)
+        if any(holder in view.nodes for holder in holders):
+            continue
+        if silent := next((holder for holder in holders if not _is_dead(view, holder)), None):
+            news = (
+                f"shard {shard} stays with {silent.address}, which is silent but may be "
+                "alive; if it is gone, run `aps stop --force` on this job, and start again"
             )
-        return None
-
-    async def _claim(self) -> None:
-        """Take a shard that has no server, once one whose disk suits it has had its chance."""
-        me, now = self._seat.node, runtime.now()
-        for shard in sorted(range(me.shards), key=me.checkpoint_of, reverse=True):
-            record = self._registry.records.get(shard)
-            if not await self._is_free(shard, record):
-                self._vacant.pop(shard, None)
-                continue
-            unsuited = self._seat.betters(shard) or (me.holds and shard not in me.holds)
-            if unsuited and now < self._vacant.setdefault(shard, now) + DEFER_SECONDS:
-                continue
-            epoch = record.epoch + 1 if record else 1
-            new = Record(
-                epoch, me, instance=runtime.current().random_id(), began=runtime.current().time()
-            )
-            self._sought = Win(shard, new)
-            await self._registry.swap(shard, record, new, unless_ended=True)
-            return
-
-    async def _is_free(self, shard: int, record: Record | None) -> bool:
-        """Those that it has seen holding the shard count too, if etcd has forgotten them."""
-        registry = self._registry
-        seen = [last for its, last in registry.known.values() if its == shard]
-        newest = max(seen, key=lambda each: each.began, default=None)
-        holders = list(record.holders if record else ())
-        if newest and registry.has_forgotten(newest.instance):
-            holders += [node for node in newest.holders if not await self._seat.is_empty(node)]
-        return await self._abandoned(shard, [node for node in holders if node != self._seat.node])
-
-    async def _abandoned(self, shard: int, holders: list[Node]) -> bool:
-        nodes = self._registry.nodes
-        if any(holder in nodes for holder in holders):
-            return False
-        for holder in holders:
-            succeeded = any(node.address == holder.address for node in nodes)
-            if not succeeded and not await _refuses(holder):
-                self._seat.say(
-                    f"shard {shard} stays with {holder.address}, which is silent but may be alive; "
-                    f"if it is gone, run `aps stop --force {self._registry.where}` and start again"
-                )
-                return False
-        return True
+            continue
+        unsuited = view.betters(shard) or (me.holds and shard not in me.holds)
+        if not unsuited or view.deferred >= DEFER_SECONDS:
+            return do.Claim(shard, view.records[shard].epoch + 1 if shard in view.records else 1)
+        deferring = True
+    return do.Defer(say=news) if deferring else do.Wait(say=news)
 
 
-async def _refuses(node: Node) -> bool:
+def _holders(view: View, shard: int) -> list[Node]:
+    """The other servers that may hold it: the record's, and any that etcd has forgotten."""
+    holders = list(view.records[shard].holders if shard in view.records else ())
+    seen = [last for its, last in view.known.values() if its == shard]
+    newest = max(seen, key=lambda record: record.began, default=None)
+    if newest and newest.instance in view.forgotten:
+        answers = ((node, view.ask(Greet(node))) for node in newest.holders if node != view.me)
+        holders += [node for node, said in answers if not isinstance(said, Welcome) or said.full]
+    return [node for node in holders if node != view.me]
+
+
+def _is_dead(view: View, node: Node) -> bool:
     """A frozen process still accepts connections, and a host that is cut off says nothing."""
-    with contextlib.suppress(OSError):
-        try:
-            async with asyncio.timeout(ASK_SECONDS):
-                (await runtime.current().connect(parse_one(node.address))).close()
-        except ConnectionRefusedError:
-            return True
-    return False
+    replaced = any(other.address == node.address for other in view.nodes)
+    return replaced or view.ask(Greet(node)) is Absence.GONE

@@ -5,7 +5,7 @@ from functools import partial
 
 from aps.base.errors import LimitError
 from aps.protocol import messages as m
-from aps.store.table import PEER, Table
+from aps.store.table import DATA_CONNECTION, Table
 
 WATCHES = 256
 
@@ -22,7 +22,7 @@ def watch(
         send(session, number, m.Done())
         return
     table.watchers[session, number] = partial(watch, send, session, number, version)
-    requests = [n for s, n in table.watchers if s == session and n != PEER]
+    requests = [n for s, n in table.watchers if s == session and n != DATA_CONNECTION]
     if len(requests) > WATCHES:  # the oldest has most likely been cancelled
         del table.watchers[session, min(requests)]
         refusal = LimitError(f"a client can wait for a table only {WATCHES} times at once")

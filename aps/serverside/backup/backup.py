@@ -7,14 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from aps.base import runtime
 from aps.base.errors import ApsError, LimitError, ProtocolError
 from aps.base.tasks import fault
 from aps.kernels.base import Slot
 from aps.protocol import messages as m
 from aps.protocol.frames import ACK, ASSIGN, DATA, EXCHANGE, GRAD, PING, SKIP, Header, pack
-from aps.protocol.reports import Saving
 from aps.serverside.backup import ops
+from aps.serverside.replica import Replica
 from aps.store import image
 from aps.store.rows import RowShard
 from aps.store.store import Needs, Store
@@ -23,12 +22,17 @@ from aps.transport.stream import Handler, Stream
 log = logging.getLogger("aps")
 
 
-class Standby(Handler):
-    """`on_lost` is called when the primary is gone. If this is `whole`, it can take over."""
+class Backup(Handler):
+    """The role of a server that a primary feeds. It can take over once it is `whole`.
+
+    Changes go to its `Replica`, as they did on the primary. It first compiles what they need, so
+    they wait in a queue. `on_lost` is called when the feed has ended.
+    """
 
     def __init__(self, stream: Stream, store: Store, on_lost: Callable[[], None]) -> None:
+        stream.hand_to(self)
         self.stream = stream
-        self.standing = ops.Standing(0)
+        self._replica = Replica(store, ops.Standing(0))
         self.whole = False
         self.frames = 0  # that it has had
         self._handed_over = False
@@ -41,7 +45,12 @@ class Standby(Handler):
     @property
     def orphaned(self) -> bool:
         """Has its primary gone, perhaps leaving the only copy of some writes here?"""
-        return self.whole and not self.standing.saved and (self._handed_over or self.stream.closed)
+        return (
+            self.whole and not self.standing().saved and (self._handed_over or self.stream.closed)
+        )
+
+    def standing(self) -> ops.Standing:
+        return self._replica.standing
 
     def resign(self) -> None:
         """This server is exiting, so it will take nothing over."""
@@ -109,14 +118,14 @@ class Standby(Handler):
         cursor = self._store.cursor(session, table)
         if kind not in (GRAD, ASSIGN, SKIP, EXCHANGE) or block != cursor.block:
             raise ProtocolError(f"table {table.shard.name!r} was fed a block out of turn")
-        table.write(cursor, kind, slot, seen)
+        self._replica.write(table, cursor, kind, slot, seen)
 
     async def _apply(self, op: ops.Op) -> None:
         store = self._store
         match op:
             case ops.Begin():
                 store.clear()
-                self.standing, self.whole = op.standing, False
+                self._replica, self.whole = Replica(store, op.standing), False
                 store.index, store.servers = op.index, op.servers
                 store.allowance = op.max_memory
                 store.sessions, store.rosters, store.defaults = op.sessions, op.rosters, op.defaults
@@ -128,15 +137,14 @@ class Standby(Handler):
                 shard.adopt(shard.span(op.block), np.frombuffer(op.payload, shard.counts.dtype))
             case ops.Whole():
                 self.whole = True
-            case ops.Agree():
-                table = store.table(op.terms.table)
-                store.agree(table, store.cursor(op.session, table), op.terms)
-            case ops.Skip():
-                store.skip_rounds(op.session, op.rounds)
-            case ops.Decided():
-                await self._decide(op)
+            case ops.Decided() | ops.Agree() | ops.Skip():
+                # All compiling comes first, since a takeover may come at any await.
+                for event in op.events if isinstance(op, ops.Decided) else ():
+                    with contextlib.suppress(ApsError):  # the replica will refuse it
+                        await self._compile(store.needs_of(event))
+                self._replica.apply(op)
             case ops.Handover():
-                self._handed_over, self.standing.saved = True, op.saved
+                self._handed_over, self.standing().saved = True, op.saved
         if store.used > store.max_memory:
             raise LimitError("that shard needs more than this server's --max-memory")
 
@@ -149,24 +157,6 @@ class Standby(Handler):
             await self._compile(store.check(equip))
             store.apply(equip)
         image.impose(store, table, op)
-
-    async def _decide(self, op: ops.Decided) -> None:
-        store, standing = self._store, self.standing
-        for event in op.events:  # all first, since a takeover may come at any await
-            with contextlib.suppress(ApsError):
-                await self._compile(store.needs_of(event))
-        for event in op.events:
-            standing.applied += 1
-            standing.kept += [(standing.applied, event)] if op.lead else []
-            with contextlib.suppress(ApsError):  # the primary has refused it too
-                if not isinstance(event, m.Cutting):
-                    store.apply(event)
-                elif isinstance(event, m.Hold) and event.checkpoint:
-                    standing.begun = event.checkpoint
-                elif isinstance(event, m.Saved) and event.checkpoint and not event.error:
-                    standing.saving = Saving(event.checkpoint, runtime.current().time())
-        standing.lead = op.lead
-        standing.kept = [each for each in standing.kept if each[0] > op.delivered]
 
     async def _compile(self, needs: Needs) -> None:
         if not self._store.backend.has(needs.dtypes, needs.variants):

@@ -27,34 +27,41 @@ from aps.serverside.backup.feed import Feed
 from aps.serverside.backup.ops import Agree
 from aps.serverside.metrics import Metrics
 from aps.serverside.outflow import Outflow
+from aps.serverside.replica import Replica
 from aps.store.cursor import Cursor
-from aps.store.store import Store
-from aps.store.table import PEER, Table
+from aps.store.table import DATA_CONNECTION, Table
 from aps.transport.stream import SMALL, Handler, Stream
 
 ACKS = 4  # per window
 
 
-class Peer(Handler):
+class DataConnection(Handler):
+    """One session's blocks, for all its tables. This is the server's hot path.
+
+    It always reads. A block that can't be applied now is dropped, and the client is told to hold
+    that write until it has credit again. So nothing here grows with what a client sends.
+    """
+
     def __init__(
         self,
         stream: Stream,
         session: int,
-        store: Store,
+        replica: Replica,
         feed: Feed,
-        gauges: Metrics,
+        metrics: Metrics,
         spinner: Spinner,
         on_lost: Callable[[Exception], None],
     ) -> None:
-        self.stream = stream
-        self._session, self._store, self._backend = session, store, store.backend
-        self._feed, self._gauges, self._on_lost = feed, gauges, on_lost
+        stream.hand_to(self)
+        self.stream, self._session = stream, session
+        self._replica, self._store, self._backend = replica, replica.store, replica.store.backend
+        self._feed, self._metrics, self._on_lost = feed, metrics, on_lost
         self._spinner = spinner
         self._opened: dict[int, tuple[Table, Cursor]] = {}
-        self._outflow = Outflow(stream, gauges, self._watch, self._later)
+        self._outflow = Outflow(stream, metrics, self._watch, self._later)
         self._held: dict[Table, int] = {}  # the kind of the write
         self._awaited: set[Table] = set()  # where it has nothing to do but wait for others
-        self._blocked = gauges.blocked[session]
+        self._blocked = metrics.blocked[session]
         self._slot: Slot | None = None  # of the block that is arriving
         self._due = False  # the loop has a turn scheduled
 
@@ -80,14 +87,14 @@ class Peer(Handler):
         else:
             if not length:
                 self._check_write(header)
-            self._gauges.received += length
+            self._metrics.received += length
             self._write(*self._opened[number], kind, sequence, block, value)
 
     def on_message(self, number: int, body: Message) -> None:
         if not isinstance(body, Terms):
             return super().on_message(number, body)
-        self._store.agree(*self._open(body.table), body)
-        return self._feed.send(Agree(self._session, body)) if self._feed.stream else None
+        self._open(body.table)
+        return self._replica.apply(Agree(self._session, body))
 
     def on_turn(self) -> None:
         self._outflow.pump()
@@ -105,7 +112,7 @@ class Peer(Handler):
     def release(self) -> None:
         """Give back the credit of the held writes that can now go on."""
         for table in list(self._held):
-            self._stir(table)
+            self._wake(table)
 
     def ping(self) -> None:
         """Show the client that its bytes are arriving, if they are."""
@@ -118,17 +125,15 @@ class Peer(Handler):
     ) -> None:
         slot, self._slot = self._slot, None
         in_turn = block == cursor.block and sequence == cursor.sequence
-        feed = self._feed
-        if in_turn and not (self._backend.busy or feed.busy) and table.admits(cursor, kind, block):
-            if feed.stream:
-                feed.write(self._session, table, kind, block, slot, seen)
+        busy = self._backend.busy or self._feed.busy
+        if in_turn and not busy and table.admits(cursor, kind, block):
             if slot and kind == GRAD and slot.length >= SMALL:
                 self._write_through(table, cursor, slot, seen)
             else:
                 self._apply(table, cursor, kind, slot, seen)
-                self._outflow.stir(table)
+                self._outflow.wake(table)
             if not cursor.block and kind != ASSIGN:
-                self._gauges.staleness[table.group][bucket(cursor.staleness)] += 1
+                self._metrics.staleness[table.group][bucket(cursor.staleness)] += 1
             return
         # Nothing is kept of a block that can't be applied now: the client still has it.
         if slot:
@@ -140,7 +145,7 @@ class Peer(Handler):
 
     def _apply(self, table: Table, cursor: Cursor, kind: int, slot: Slot | None, seen: int) -> None:
         """An acknowledgement is queued ahead of the block's reply, to share its system call."""
-        table.write(cursor, kind, slot, seen)
+        self._replica.write(table, cursor, kind, slot, seen)
         if not cursor.block * ACKS % table.shard.window:
             self._acknowledge(table, cursor, CREDIT)
 
@@ -152,11 +157,11 @@ class Peer(Handler):
         if slot.echoed:
             self._outflow.echo(table)
         else:
-            self._outflow.stir(table)
+            self._outflow.wake(table)
             self._outflow.pump()
 
     def _watch(self, table: Table) -> None:
-        table.watchers[self._session, PEER] = self._stir
+        table.watchers[self._session, DATA_CONNECTION] = self._wake
         idle = table in self._held or not self._opened[table.id][1].block
         if idle and (table.rounds or table.fences) and table not in self._awaited:
             self._awaited.add(table)
@@ -167,7 +172,7 @@ class Peer(Handler):
             self._awaited.remove(table)
             self._blocked.stop()
 
-    def _stir(self, table: Table) -> None:
+    def _wake(self, table: Table) -> None:
         if self.stream.closed:
             return
         self._unblock(table)
@@ -181,7 +186,7 @@ class Peer(Handler):
             else:
                 del self._held[table]
                 self._acknowledge(table, cursor, table.shard.window)
-        self._outflow.stir(table)
+        self._outflow.wake(table)
         self._later()
 
     def _later(self) -> None:

@@ -1,0 +1,118 @@
+"""How any shard but the first gets the lead's events: it dials the lead, and follows its log."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from aps.base import runtime
+from aps.base.address import Place, parse_one
+from aps.base.errors import ApsError, MismatchError, UnavailableError
+from aps.base.tasks import Tasks
+from aps.protocol import messages as m
+from aps.serverside.backup.ops import Decided, Standing
+from aps.serverside.event_log import OUT_OF_STEP, PERIOD, grows
+from aps.serverside.replica import Replica
+from aps.serverside.settings import Settings
+from aps.transport.dial import dial
+from aps.transport.gate import Gate
+from aps.transport.stream import Handler, Stream
+
+log = logging.getLogger("aps")
+
+PATIENCE = 4.0  # of silence, before the lead is dialled afresh
+
+
+class Follower(Handler):
+    """It gives each event to the replica, and sends the lead a `report()` every `PERIOD`.
+
+    Reports wait at the gate, or the lead would forget events that this shard's backup lacks.
+    """
+
+    def __init__(
+        self, replica: Replica, settings: Settings, gate: Gate, report: Callable[[], m.Following]
+    ) -> None:
+        self.silence = 0.0  # since the lead was last heard
+        self._replica, self._settings, self._gate, self._report = replica, settings, gate, report
+        self._lead = replica.standing.job[0]
+        self._addresses = deque([self._lead.address])
+        self._epoch = 0  # of the lead that it has dialled
+        self._stream: Stream | None = None
+        self._lost = asyncio.Event()
+        self._heard = 0  # messages
+        self._since_report = 0.0
+        self._tasks = Tasks(settings.on_fault)
+        self._tasks.start(self._follow())
+
+    def complete(self, standing: Standing) -> Standing:
+        return standing
+
+    def applied(self, number: int, event: m.Event) -> None:
+        """The next report will say so."""
+
+    async def hears(self, instance: int) -> bool:
+        return instance == self._lead.instance and await grows(lambda: self._heard, self._stream)
+
+    def learn(self, own: str | None, clients: str) -> None:
+        """Note where the lead says it is, and where the latest client found it."""
+        self._addresses = deque(dict.fromkeys(filter(None, (own, clients))))
+
+    def report(self) -> None:
+        self._since_report = 0.0
+        if self._stream:
+            self._stream.send(self._report())
+
+    def tick(self, seconds: float) -> None:
+        self.silence += seconds
+        self._since_report += seconds
+        if self._since_report >= PERIOD:
+            self.report()
+        if stream := self._stream:
+            if (place := self._place()) and place.has_deposed(self._lead.instance, self._epoch):
+                stream.fail(TimeoutError())
+            stream.count_silence(seconds, PATIENCE)
+
+    def close(self) -> None:
+        self.report()
+        if self._stream:
+            self._stream.close()
+        self._tasks.cancel()
+
+    def on_message(self, number: int, body: m.Message) -> None:
+        self.silence, self._heard = 0.0, self._heard + 1
+        if isinstance(body, m.Event) and number == self._replica.standing.applied + 1:
+            self._replica.apply(Decided([body], None, number))
+        elif isinstance(body, m.Refusal) and body.text == OUT_OF_STEP:
+            self._settings.on_fault(MismatchError(OUT_OF_STEP))
+
+    def on_lost(self, error: Exception) -> None:
+        self._stream = None
+        self._lost.set()
+
+    def _place(self) -> Place | None:
+        peers = self._settings.peers
+        return peers.lead() if peers else Place(parse_one(self._addresses[0]))
+
+    async def _follow(self) -> None:
+        complained = False
+        while True:
+            began = runtime.now()
+            try:
+                await self._dial()
+                complained = False
+                await self._lost.wait()
+            except ApsError as error:
+                if not complained:
+                    log.warning("can't follow the lead: %s", error)
+                complained = True
+                self._addresses.rotate()
+            await asyncio.sleep(began + PERIOD - runtime.now())  # after a quick refusal
+
+    async def _dial(self) -> None:
+        if not (place := self._place()):
+            raise UnavailableError("etcd has no record of it")
+        access, hello = self._settings.access, m.Hello("replica")
+        stream, welcome = await dial(place, access, hello, self, PATIENCE / 2, self._lead.instance)
+        stream.gate, self._stream, self._epoch = self._gate, stream, welcome.epoch
+        self._lost.clear()
+        self.report()

@@ -1,0 +1,205 @@
+"""A primary's part in a job."""
+
+import logging
+
+from msgspec.structs import replace
+
+from aps.base.errors import CheckpointError, MismatchError
+from aps.base.tasks import Tasks
+from aps.protocol import messages as m
+from aps.serverside.backup.feed import Feed
+from aps.serverside.backup.ops import Standing
+from aps.serverside.checkpoint.saver import Saver
+from aps.serverside.connections import Connections
+from aps.serverside.follower import Follower
+from aps.serverside.leader import Leader
+from aps.serverside.metrics import Metrics
+from aps.serverside.overflow import Overflows
+from aps.serverside.replica import Replica
+from aps.serverside.requests.tables import Answer, TableRequests
+from aps.serverside.settings import Settings
+from aps.store.cut import ShardCuts
+from aps.store.store import Store
+from aps.transport.stream import Stream
+
+log = logging.getLogger("aps")
+
+NO_FOLDER = "the job keeps checkpoints, but this server has no --checkpoint-dir, so none is saved"
+
+
+class JobShard:
+    """It does what the lead's events ask of a primary, beyond changing the replica, and reports.
+
+    The first shard of a job gets those events from its own `Leader`, and any other from a
+    `Follower`. Either gives them to the replica, in order and once each.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        standing: Standing,
+        feed: Feed,
+        connections: Connections,
+        metrics: Metrics,
+    ) -> None:
+        self.job, self.founding = standing.job, standing.founding
+        self.replica = Replica(store, standing, feed, self._on_event)
+        self.done = False  # the lead has said that every worker has come and gone
+        self._store, self._settings, self._standing = store, settings, standing
+        self._connections, self._metrics = connections, metrics
+        self._tasks, self._overflows = Tasks(settings.on_fault), Overflows(store)
+        self.cuts = ShardCuts(store, self._report_soon)
+        self._saver = Saver(
+            self.replica, self.cuts.checkpoint, settings.folder, feed.gate, self._overflows,
+            self._tasks, self._report_soon,
+        )  # fmt: skip
+        self._tables = TableRequests(self.replica, connections.send)
+        self._silence = dict.fromkeys(store.sessions, 0.0)  # since each one's last heartbeat
+        self._reaching: dict[tuple[int, int], int] = {}  # (session, request) waits for an event
+        self.events = (
+            Follower(self.replica, settings, feed.gate, self._report)
+            if store.index
+            else Leader(self.replica, settings, connections.send, self._report)
+        )
+        if self.founding.saves and not settings.folder:
+            log.warning(NO_FOLDER)
+
+    @property
+    def trained(self) -> bool:
+        return self._store.age != self._standing.founded_with
+
+    @property
+    def sealed(self) -> bool:
+        return self._saver.sealed
+
+    @property
+    def owes_farewell(self) -> bool:
+        """Has some shard yet to hear that the job is saved, or done?"""
+        untold = isinstance(self.events, Leader) and not self.events.delivered
+        return untold and (self.done or bool(self._settings.folder))
+
+    def standing(self) -> Standing:
+        return self.events.complete(replace(self._standing, saved=False))
+
+    def begin(self, restoration: str | None) -> None:
+        if isinstance(self.events, Leader):
+            self.events.begin(restoration)
+
+    def take_over(self) -> None:
+        self._tasks.start(self._saver.check_folder())
+        if isinstance(self.events, Leader):
+            self.events.take_over()
+
+    async def seal(self) -> None:
+        if self._settings.folder:
+            await self._saver.seal(lambda: self.events.silence)
+        elif self.founding.saves:
+            raise CheckpointError(NO_FOLDER)
+
+    def request(self, session: int, number: int, body: m.Message) -> Answer:
+        if self._tables.takes(body):
+            return self._tables.answer(session, number, body)
+        if isinstance(body, m.Missing):
+            return self._require_missing(body.instances)
+        if isinstance(body, m.Reach):
+            self._reaching[session, number] = body.event
+            self._answer_reaching()
+        elif isinstance(self.events, Leader):
+            self.events.request(session, number, body)
+        else:
+            raise MismatchError(f"this is not the job's lead; list {self.job[0].address} first")
+        return None
+
+    def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Status:
+        if session in self._silence:
+            self._silence[session] = 0.0
+        return (
+            self.events.heartbeat(session, beat) if isinstance(self.events, Leader) else m.Status()
+        )
+
+    def note_presence(self, session: int, up: bool) -> None:
+        if not up:
+            self._reaching = {key: e for key, e in self._reaching.items() if key[0] != session}
+        if isinstance(self.events, Leader):
+            self.events.note_presence(session, up)
+
+    def hear_follower(self, stream: Stream, report: m.Following) -> None:
+        if isinstance(self.events, Leader):
+            self.events.hear_follower(stream, report)
+
+    def learn_of_lead(self, bind: m.Bind) -> None:
+        if isinstance(self.events, Follower):
+            self.events.learn(bind.lead, bind.job[0].address)
+
+    def add_to(self, report: m.Report, survey: m.Survey) -> m.Report:
+        return replace(
+            report,
+            shard=replace(report.shard, overflows=self._overflows.report()),
+            lead=self.events.survey(survey) if isinstance(self.events, Leader) else None,
+            identity=self.founding.identity,
+            saving=report.saving and self._standing.saving,
+        )
+
+    def tick(self, seconds: float) -> None:
+        for session in self._silence:
+            self._silence[session] += seconds
+        self._overflows.tick((self._metrics.received, self._standing.applied))
+        self.events.tick(seconds)
+
+    def close(self) -> None:
+        self.events.close()
+        self._tasks.cancel()
+        self._saver.close()
+        self._tables.close()
+        self.cuts.end()
+
+    async def _require_missing(self, instances: tuple[int, ...]) -> m.Done:
+        peers = self._settings.peers
+        for server in (server for server in self.job if server.instance in instances):
+            if await self.events.hears(server.instance):
+                raise MismatchError(f"the job's server {server.address} is still running")
+            if peers and await peers.may_be_alive(server.instance):
+                raise MismatchError(f"the job's server {server.address} is silent but may be alive")
+        return m.Done()
+
+    def _report(self) -> m.Following:
+        saver, patience = self._saver, self._settings.evict_after
+        return m.Following(
+            instance=self._standing.instance,
+            epoch=self._standing.epoch,
+            event=self._standing.applied,
+            suspects=[session for session, quiet in self._silence.items() if quiet > patience],
+            hold_ups=self._store.round_index.hold_ups(),
+            snapshot_cut=self.cuts.snapshot.report(),
+            checkpoint_cut=self.cuts.checkpoint.report(),
+            save=saver.report and replace(saver.report),
+            wish=saver.wish,
+        )
+
+    def _report_soon(self) -> None:
+        self._tasks.soon(self.events.report)
+
+    def _on_event(self, number: int, event: m.Event) -> None:
+        self.events.applied(number, event)
+        self.cuts.apply(event)
+        self._saver.apply(event)
+        match event:
+            case m.Admitted():
+                self._silence[event.session] = 0.0
+            case m.Ended():
+                del self._silence[event.session]
+                self._connections.end(event)
+                self._metrics.forget(event.session)
+            case m.Stopped():
+                self.done = True
+                self._settings.on_stop(m.Stop(), None)
+        self._answer_reaching()
+
+    def _answer_reaching(self) -> None:
+        for (session, number), event in list(self._reaching.items()):
+            if event <= self._standing.applied:
+                del self._reaching[session, number]
+                self._connections.send(
+                    session, number, self._standing.refusals.get(event, m.Done())
+                )

@@ -1,0 +1,212 @@
+"""The role of a server that answers for a shard."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from aps.base.errors import ApsError, CheckpointError, ProtocolError
+from aps.base.tasks import Tasks
+from aps.protocol import messages as m
+from aps.protocol.job import evicted, require_same
+from aps.protocol.reports import Saving
+from aps.serverside.backup.feed import Feed
+from aps.serverside.backup.ops import Standing
+from aps.serverside.connections import Connections, ControlConnection
+from aps.serverside.job_shard import JobShard
+from aps.serverside.metrics import Metrics
+from aps.serverside.requests import founding
+from aps.serverside.requests.tables import Answer
+from aps.serverside.settings import Settings
+from aps.store.store import Store
+from aps.transport.stream import Stream
+
+log = logging.getLogger("aps")
+
+
+class Primary:
+    """It admits connections, routes each request by its subject, and feeds the backup.
+
+    It has a `shard` from when a client binds it into a job, or from the start if it has taken over.
+    In a job with backups, every connection's replies wait at the feed's gate.
+    """
+
+    def __init__(self, store: Store, settings: Settings, standing: Standing) -> None:
+        self.instance, self.epoch = standing.instance, standing.epoch
+        self.connections = Connections(settings.evict_after, self._hear, self._note_presence)
+        self.feed = Feed(store, self.standing, self.connections.release, settings.on_change)
+        self.metrics = Metrics(store)
+        self._store, self._settings = store, settings
+        self._tasks, self._binding = Tasks(settings.on_fault), asyncio.Lock()
+        self._inherited_saved = standing.saved
+        self.shard = self._join(standing) if standing.job else None
+        if self.shard:
+            self.shard.take_over()
+
+    @property
+    def job(self) -> tuple[m.ServerId, ...]:
+        return self.shard.job if self.shard else ()
+
+    @property
+    def trained(self) -> bool:
+        """Does it hold anything that it didn't restore?"""
+        return bool(self.shard and self.shard.trained)
+
+    @property
+    def saved(self) -> bool:
+        """Does a checkpoint hold every write that it has taken?"""
+        untouched = self._inherited_saved and not self.metrics.received
+        return untouched or bool(self.shard and self.shard.sealed)
+
+    def standing(self) -> Standing:
+        return self.shard.standing() if self.shard else Standing(self.instance, self.epoch)
+
+    def introduce(self, welcome: m.Welcome, hello: m.Hello) -> m.Welcome:
+        return replace(
+            welcome,
+            instance=self.instance,
+            epoch=self.epoch,
+            job=self.job,
+            identity=self.shard.founding.identity if self.shard else 0,
+            standby=False,
+            backup=self.feed.node if self.feed.listed else 0,
+            trained=hello.role == "replica" and self.trained,  # it takes a while to work out
+        )
+
+    def admit(self, stream: Stream, hello: m.Hello, origin: str) -> None:
+        if hello.role == "data" and hello.session not in self._store.sessions:
+            raise evicted()
+        stream.gate = self.feed.gate if self._settings.replicated else None
+        if hello.role == "data" and self.shard:
+            parts = self.shard.replica, self.feed, self.metrics
+            self.connections.add_data(stream, hello.session, origin, parts)
+        else:
+            session = hello.session if hello.role == "control" else None
+            self.connections.add_control(stream, session, origin)
+
+    async def save(self) -> None:
+        """Have the job saved before this server exits, if it keeps checkpoints."""
+        if self.shard:
+            await self.shard.seal()
+
+    def displace(self) -> None:
+        """Go on serving whoever finds it, but leave the backup and the folder to another."""
+        self.feed.drop()
+        if folder := self._settings.folder:
+            folder.step_aside(self.job[0].instance)
+
+    def announce_stop(self) -> None:
+        self.feed.drop()
+        self.connections.send_all(m.Stopped())
+
+    def tick(self, seconds: float) -> None:
+        if self.shard:
+            self.shard.tick(seconds)
+        self.feed.tick(seconds)
+        self.connections.tick(seconds)
+
+    def close(self) -> None:
+        self._leave_job()
+        self.feed.drop()
+
+    def _join(self, standing: Standing) -> JobShard:
+        parts = self.feed, self.connections, self.metrics
+        return JobShard(self._store, self._settings, standing, *parts)
+
+    def _leave_job(self) -> None:
+        self.connections.close()
+        self._tasks.cancel()
+        if self.shard:
+            self.shard.close()
+
+    def _note_presence(self, session: int, up: bool) -> None:
+        if self.shard:
+            self.shard.note_presence(session, up)
+
+    def _hear(self, connection: ControlConnection, number: int, body: m.Message) -> None:
+        session, shard = connection.session, self.shard
+        if isinstance(body, m.Following):
+            if shard:  # or that shard was bound first, and will report again
+                shard.hear_follower(connection.stream, body)
+        elif session is None:
+            raise ProtocolError(f"a {type(body).__name__} message has no place here")
+        elif isinstance(body, m.Heartbeat):
+            connection.stream.send(shard.heartbeat(session, body) if shard else m.Status())
+            self.connections.ping(session)
+        else:
+            self._request(session, number, body)
+
+    def _request(self, session: int, number: int, body: m.Message) -> None:
+        reply = partial(self.connections.send, session, number)
+
+        async def later(work: Coroutine[Any, Any, m.Message]) -> None:
+            try:
+                reply(await work)
+            except Exception as error:  # a plugin's code can fail in any way
+                reply(m.Refusal.of(error))
+
+        try:
+            answer = self._route(session, number, body)
+        except ApsError as error:
+            answer = m.Refusal.of(error)
+        if isinstance(answer, m.Message):
+            reply(answer)
+        elif work := answer:
+            self._tasks.start(later(work)).add_done_callback(lambda _: work.close())
+
+    def _route(self, session: int, number: int, body: m.Message) -> Answer:
+        """These need no job. `JobShard.request` has the rest."""
+        match body:
+            case m.Stop():
+                self._settings.on_stop(body, partial(self.connections.send, session, number))
+                return None
+            case m.Survey():
+                return self._survey(body)
+            case m.Browse() | m.ManifestText() | m.Vouch():
+                return founding.consult(self._store, self._settings.folder, body)
+            case m.Bind():
+                return self._bind(body)
+            case m.Reset():
+                return self._reset(body)
+            case m.Save() if not self._settings.folder:
+                raise CheckpointError("it keeps no checkpoints; start it with --checkpoint-dir")
+        if not self.shard:
+            raise ProtocolError("no worker has used this server yet")
+        return self.shard.request(session, number, body)
+
+    async def _bind(self, bind: m.Bind) -> m.Founding:
+        async with self._binding:
+            require_same(self.job, bind.job)
+            if not self.shard:
+                before = self.standing()
+                standing, news = await founding.found(self._store, self._settings, before, bind)
+                self.shard = self._join(standing)
+                self.shard.begin(news)
+                self.feed.restart()
+            self.shard.learn_of_lead(bind)
+            while self.feed.listed and not self.feed.whole:  # it lacks what was just restored
+                await asyncio.sleep(0.01)
+            return self.shard.founding
+
+    def _reset(self, reset: m.Reset) -> m.Done | None:
+        """It closes every connection, so the asker asks again, and is then answered."""
+        if not reset.job or reset.job != self.job:
+            return m.Done()
+        log.warning("another server has restarted, so this one goes back to a checkpoint too")
+        for session in self._store.sessions:
+            self.connections.end(m.Ended(session, "it went back to its last checkpoint"))
+        self._leave_job()
+        self._store.clear()
+        self.shard, self.metrics, self._inherited_saved = None, Metrics(self._store), False
+        self.feed.restart()
+        return None
+
+    def _survey(self, survey: m.Survey) -> m.Report:
+        feed, shard = self.feed, self.metrics.read(sample=survey.sample)
+        backup = (1.0 if feed.whole else feed.progress) if feed.live else None
+        saving = Saving() if self._settings.folder else None
+        report = m.Report(self.instance, self.job, shard, None, 0, self.epoch, saving, backup)
+        return self.shard.add_to(report, survey) if self.shard else report

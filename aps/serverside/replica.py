@@ -1,0 +1,95 @@
+"""The one way into a shard, which a primary and its backup share."""
+
+from collections.abc import Callable
+
+from aps.base import runtime
+from aps.base.errors import ApsError, LimitError
+from aps.kernels.base import Slot
+from aps.protocol import messages as m
+from aps.protocol.reports import Saving
+from aps.serverside.backup import ops
+from aps.serverside.backup.feed import Feed
+from aps.store.cursor import Cursor
+from aps.store.store import Store
+from aps.store.table import Table
+
+REFUSALS_KEPT = 1024
+
+
+class Replica:
+    """One copy of a shard: its store, and its standing in the job.
+
+    Once a job is founded, `write` and `apply` are the only calls that change either. A primary's
+    replica passes each call down its `feed`, and the backup makes the same call on its own replica.
+    Nothing here depends on which of the two it is, so they stay equal, refusals included.
+
+    `on_event(number, event)` hears of each of the lead's events, once it has been applied.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        standing: ops.Standing,
+        feed: Feed | None = None,
+        on_event: Callable[[int, m.Event], None] = lambda number, event: None,
+    ) -> None:
+        self.store, self.standing = store, standing
+        self._feed, self._on_event = feed, on_event
+
+    @property
+    def fed(self) -> bool:
+        """Is there a backup to tell?"""
+        return bool(self._feed and self._feed.stream)
+
+    def write(self, table: Table, cursor: Cursor, kind: int, slot: Slot | None, seen: int) -> None:
+        """Take the block at the cursor. It is a plain call, so that it allocates nothing."""
+        if (feed := self._feed) and feed.stream:
+            feed.write(cursor.session, table, kind, cursor.block, slot, seen)
+        table.write(cursor, kind, slot, seen)
+
+    def apply(self, op: ops.Change) -> None:
+        """An op is fed first, so that whatever it makes this server say waits for the backup."""
+        match op:
+            case ops.Agree():
+                table = self.store.table(op.terms.table)
+                self.store.agree(table, self.store.cursor(op.session, table), op.terms)
+                self._pass_on(op)  # this one says nothing, and may be refused
+            case ops.Skip():
+                self._pass_on(op)
+                self.store.skip_rounds(op.session, op.rounds)
+            case ops.Decided():
+                self._pass_on(op)
+                self._decide(op)
+
+    def _pass_on(self, op: ops.Change) -> None:
+        if self._feed and self._feed.stream:
+            self._feed.send(op)
+
+    def _decide(self, op: ops.Decided) -> None:
+        standing = self.standing
+        standing.lead, standing.kept = op.lead, [e for e in standing.kept if e[0] > op.delivered]
+        for event in op.events:
+            standing.applied += 1
+            if op.lead:
+                standing.kept.append((standing.applied, event))
+            self._apply_event(event)
+            self._on_event(standing.applied, event)
+
+    def _apply_event(self, event: m.Event) -> None:
+        standing = self.standing
+        try:
+            self.store.apply(event)
+        except (ApsError, MemoryError) as error:
+            # Changes are checked first, so this one lost a race with another, or with the system.
+            short = LimitError("the server is out of memory; add servers")
+            refusal = m.Refusal.of(error if isinstance(error, ApsError) else short)
+            standing.refusals[standing.applied] = refusal
+            if len(standing.refusals) > REFUSALS_KEPT:
+                del standing.refusals[min(standing.refusals)]
+        match event:
+            case m.Hold() if event.checkpoint:
+                standing.begun = event.checkpoint
+            case m.Saved() if event.error:
+                standing.saving.error = event.error
+            case m.Saved() if event.checkpoint > standing.saving.checkpoint:
+                standing.saving = Saving(event.checkpoint, runtime.current().time())
