@@ -31,9 +31,7 @@ class Runtime:
     spins = True  # it may poll for a moment, where it would otherwise sleep
     shares_memory = True
     etcd: Callable[[Etcd], Any] | None = None  # makes a stand-in for `discovery.gateway.Gateway`
-
-    def monotonic(self) -> float:
-        return time.monotonic()
+    monotonic: Callable[[], float] = time.monotonic
 
     def time(self) -> float:
         return time.time()

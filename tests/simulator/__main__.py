@@ -1,0 +1,62 @@
+"""python -m tests.simulator: one seed with its trace, or many without."""
+
+import multiprocessing
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from aps.base import machine
+from tests.simulator import mistakes
+from tests.simulator.run import run
+
+
+def main(
+    seed: Annotated[int | None, typer.Option(help="Replay this one, and print its trace.")] = None,
+    seeds: Annotated[str, typer.Option(metavar="[FIRST-]COUNT")] = "100",
+    mistake: Annotated[str | None, typer.Option(help="Put one back first, or `all` in turn.")] = None,
+    processes: int = machine.cores(),
+):
+    first, _, count = seeds.rpartition("-")
+    numbers = range(int(first or 0), int(first or 0) + int(count))
+    if seed is not None:
+        mistakes.make(mistake)
+        outcome = run(seed, show=True)
+        print(outcome.violation or "no guarantee was broken", f"(trace {outcome.digest})")
+        sys.exit(bool(outcome.violation))
+    if mistake:
+        names = mistakes.MISTAKES if mistake == "all" else [mistake]
+        sys.exit(not all([find(name, numbers, processes) for name in names]))  # noqa: C419
+    sys.exit(not survive(numbers, processes))
+
+
+def outcomes(numbers, processes, mistake=None):
+    with multiprocessing.get_context("fork").Pool(processes, mistakes.make, [mistake]) as pool:
+        yield from pool.imap(run, numbers)
+
+
+def survive(numbers, processes):
+    began, done = time.monotonic(), []
+    for outcome in outcomes(numbers, processes):
+        done.append(outcome)
+        if outcome.violation:
+            print(f"make simulate SEED={outcome.seed}: {outcome.violation}", flush=True)
+    broken = sum(bool(outcome.violation) for outcome in done)
+    print(
+        f"{len(done):,} seeds, {sum(o.faults for o in done):,} faults and "
+        f"{sum(o.seconds for o in done) / 3600:.1f} hours of virtual time, in "
+        f"{time.monotonic() - began:.0f} s: {broken} broke a guarantee, and in "
+        f"{sum(o.forked for o in done)} a second job began while etcd had forgotten the first"
+    )
+    return not broken
+
+
+def find(mistake, numbers, processes):
+    found = next((o for o in outcomes(numbers, processes, mistake) if o.violation), None)
+    print(f"{mistake}: {f'seed {found.seed}: {found.violation}' if found else 'NOT FOUND'}", flush=True)
+    return found
+
+
+if __name__ == "__main__":
+    typer.run(main)

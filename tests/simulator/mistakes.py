@@ -1,0 +1,73 @@
+"""Mistakes to put back, one at a time, to show that the simulator finds them."""
+
+import importlib
+import inspect
+import textwrap
+
+# By name: the function, a part of its source, and what takes that part's place
+MISTAKES = {
+    "an empty server displaces a full one": (
+        "serverside.election.tenure:_contest",
+        "if record and record.primary != own.primary and (yielding := _against(view, me, record)):",
+        "if record and record.primary != own.primary and (yielding := _stand_down(tenure)):",
+    ),
+    "SIGTERM doesn't wait for the backup": (
+        "serverside.departure:Departure._as_primary",
+        "await self._await_backup(primary)",
+        "False",
+    ),
+    "a restore forgets that a table is torn": (
+        "control.saves:Saves._commit",
+        "for found in cut.torn, *(",
+        "for found in {}, *(",
+    ),
+    "a dead worker holds up cuts": (
+        "control.lead:Lead._clear_way_for_cuts",
+        "and not member.present:",
+        "and False:",
+    ),
+    "a cursor takes a block of any write": (
+        "serverside.data_connection:DataConnection._write",
+        " and sequence == cursor.sequence",
+        "",
+    ),
+    "a pull overtakes its own write": (
+        "store.cursor:Cursor.passed",
+        "> (sequence, block)",
+        ">= (sequence, block)",
+    ),
+    "a fence admits one write too many": (
+        "store.fence:Fence.admits",
+        "self.owed.get(cursor.session, 0)",
+        "self.owed.get(cursor.session, 0) + 1",
+    ),
+    "a fence doesn't wait for the last write": (
+        "store.fence:Fence.owing",
+        "sequence <= last",
+        "sequence < last",
+    ),
+    "the gate opens one position early": (
+        "serverside.backup.feed:Feed.on_frame",
+        "self.gate.open_to(reached)",
+        "self.gate.open_to(reached + 1)",
+    ),
+    "the gate opens before the backup is struck": (
+        "serverside.backup.feed:Feed.on_lost",
+        "self._on_change()",
+        "self.gate.open_to(10**9), self._on_change()",
+    ),
+}
+
+
+def make(name):
+    if name:
+        where, old, new = MISTAKES[name]
+        module, _, path = where.partition(":")
+        function = module = importlib.import_module(f"aps.{module}")
+        for part in path.split("."):
+            function = getattr(function, part)
+        source = textwrap.dedent(inspect.getsource(function))
+        assert source.count(old) == 1, f"{where} no longer has {old!r}"
+        source = source.replace(old, new).replace("super()", f"super({path.split('.')[0]}, self)")
+        exec(source, vars(module), names := {})
+        function.__code__ = names[function.__name__].__code__

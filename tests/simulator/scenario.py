@@ -1,0 +1,66 @@
+"""What a seed decides before its run begins."""
+
+from dataclasses import dataclass
+
+import aps
+
+NETWORK = "delay", "cut", "one way", "isolate", "reset", "garbage"
+WORKERS = "kill worker", "freeze worker", "busy worker"
+SERVERS = "kill server", "power cut", "freeze server", "sigterm", "sigterm all", "lose shard"
+DISK = "full disk", "slow disk", "torn write", "damaged file"
+ETCD = "etcd stalls", "etcd empty", "etcd old"
+MODES = aps.Async(), aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum"), aps.Sync("sum")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    shards: int
+    etcd: bool
+    backups: int
+    spares: int
+    folder: str | None  # "shared", or "own" for one per server
+    mode: object
+    rows: bool
+    workers: int
+    barriers: bool
+    controller: bool
+    publisher: bool
+    latency: float
+    window: int  # bytes that a socket takes before it blocks
+    evict_after: float
+    faults: tuple[str, ...]
+    promise: str | None  # "no errors" or "quick cuts", where the faults are mild enough for that
+
+    @classmethod
+    def drawn(cls, random):
+        """Each seed has only some kinds of fault, since all at once would hide one another."""
+        promise = random.choices([None, "no errors", "quick cuts"], [8, 1, 1])[0]
+        backups = int(promise == "no errors" or random.random() < 0.55)
+        etcd = bool(backups) or random.random() < 0.3
+        folder = "shared" if random.random() < 0.6 or not backups else None
+        folder = "own" if not etcd and random.random() < 0.3 else folder
+        kinds = [*NETWORK, *WORKERS, *SERVERS, *(DISK if folder else ()), *(ETCD if etcd else ())]
+        faults = {
+            None: [kind for kind in kinds if random.random() < 0.4],
+            "no errors": ["kill server", "garbage", "busy worker"],
+            "quick cuts": ["kill worker", "garbage"],
+        }[promise]
+        rows = random.random() < 0.2
+        return cls(
+            shards=random.choice([1, 2, 2] if backups else [1, 2, 3]),
+            etcd=etcd,
+            backups=backups,
+            spares=random.choice([0, 1]) if etcd else 0,
+            folder=folder,
+            mode=aps.Async() if rows else random.choice(MODES),
+            rows=rows,
+            workers=random.choice([1, 2, 2, 3]),
+            barriers=random.random() < 0.3,
+            controller=not rows and random.random() < 0.25,
+            publisher=random.random() < 0.35,
+            latency=random.choice([0.0002, 0.002, 0.01]),
+            window=random.choice([2000, 8000, 1_000_000]),
+            evict_after=30.0 if promise else random.choice([3.0, 10.0]),
+            faults=(*faults, "jitter"),
+            promise=promise,
+        )

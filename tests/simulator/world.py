@@ -1,0 +1,203 @@
+"""One run: a job starts, suffers its faults, must then go on, and is audited."""
+
+import asyncio
+import random
+
+from tests.simulator import workloads
+from tests.simulator.etcd import HOST, Etcd
+from tests.simulator.faults import FAULTS
+from tests.simulator.ledger import Ledger, Violation
+from tests.simulator.loop import Scheduler
+from tests.simulator.network import Network
+from tests.simulator.process import Process
+from tests.simulator.scenario import Scenario
+from tests.simulator.servers import PORT, Host
+
+FAULTS_PER_RUN = 100
+RECOVERY_SECONDS = 150.0
+
+
+class World:
+    def __init__(self, seed, folder, on_line):
+        self.random, self.folder, self._on_line = random.Random(seed), folder, on_line
+        self.scenario = scenario = Scenario.drawn(self.random)
+        self.scheduler, self.processes = Scheduler(), []
+        self.network = Network(self.scheduler, self.random, scenario.latency, scenario.window)
+        self.etcd = Etcd(self.scheduler, self.network) if scenario.etcd else None
+        self.disk_full, self.disk_seconds = 0, 0.002
+        servers = scenario.shards * (1 + scenario.backups) + scenario.spares
+        self.hosts = [Host(self, f"server{number}") for number in range(servers)]
+        listed = ",".join(f"{host.name}:{PORT}" for host in self.hosts)
+        self.address = f"etcd://{HOST}/job" if scenario.etcd else listed
+        worker = workloads.RowWorker if scenario.rows else workloads.Worker
+        self.workers = [worker(self, f"worker{rank}") for rank in range(scenario.workers)]
+        self.programs = [*self.workers, workloads.Reader(self, "reader")]
+        if scenario.publisher:
+            self.programs += workloads.Publisher(self, "learner"), workloads.Follower(self, "actor")
+        first = 0 if scenario.rows else workloads.FIRST
+        self.ledger = Ledger(workloads.BLOCKS, first, gathered=scenario.mode.gathers)
+        self.batches = set()  # that workers have trained on
+        self.etcd_copies = []
+        self.violation, self.faults = None, 0
+        self.calm = False  # the faults are over
+        self.damaged = self.etcd_forgot = self.revived = self.forked = False
+        self._excused_from = None  # the write, while a loss has yet to be seen through
+        self._tasks, self._pending = {}, 0
+
+    @property
+    def all_joined(self):
+        return all(worker.joined for worker in self.workers)
+
+    def run(self):
+        self.trace(str(self.scenario))
+        Process(self, "world").run(self._story()).add_done_callback(self.on_task_done)
+        self.scheduler.run()
+
+    def retire(self):
+        """Nothing that the garbage collector wakes can then do any harm."""
+        for process in self.processes:
+            process.alive = False
+            for loop in process.loops:
+                loop.dead = True
+
+    def trace(self, text):
+        self._on_line(self.scheduler.now, text.replace(f"{self.folder}/", ""))
+
+    def later(self, seconds, call):
+        def due():
+            self._pending -= 1
+            call()
+
+        self._pending += 1
+        self.scheduler.after(seconds, due)
+
+    def start(self, program):
+        program.process = Process(self, program.name)
+        self._tasks[program] = program.process.run(program.run())
+        self._tasks[program].add_done_callback(self.on_task_done)
+
+    def fail(self, error):
+        self.violation, self.scheduler.halted = self.violation or error, True
+
+    def on_task_done(self, task):
+        if error := task.exception():
+            self.fail(error)
+
+    def on_error(self, context):
+        self.fail(context.get("exception") or Violation(context["message"]))
+
+    def on_log(self, text):
+        """The ledger learns that a job has gone back only if a server says so."""
+        self.trace(text)
+        if "bug in aps" in text:
+            self.fail(Violation(text))
+        restored = text.startswith("restored checkpoint") or "starts afresh" in text
+        if "has the only copy and takes over" in text:
+            self.revived = True
+            self.ledger.excuse_tears()
+        elif not restored:
+            return
+        self.forked |= restored and self._is_second_job()
+        if self.forked or self.damaged or self._is_excused():
+            self._lose()
+        self.ledger.go_back(losing=False)
+
+    def on_client_error(self, name, error):
+        self.trace(f"gets {error!r}")
+        if self.scenario.promise == "no errors":
+            raise Violation(f"{name} got an error, though no fault was its own or lost a shard")
+        if "its shards are gone" in str(error) and self._is_excused() and not self.scenario.folder:
+            self._restart_everything()
+
+    def excuse_loss(self, reason):
+        self.trace(f"writes may now be lost: {reason}")
+        self._lose()
+
+    def is_backed_up(self):
+        elections = [host.server.election for host in self.hosts if host.primary]
+        return sum(election.backed_up for election in elections) == self.scenario.shards
+
+    def require_plan_done(self, plan):
+        if len(self.batches) < plan.epochs * plan.batches_per_epoch:
+            raise Violation(f"the controller has finished after only {len(self.batches)} batches")
+
+    def _lose(self):
+        self._excused_from = self.ledger.begun
+        self.ledger.go_back(losing=True, saved_too=self.damaged or self.forked)
+
+    def _is_excused(self):
+        """Until a write that began after the loss has returned."""
+        return self._excused_from is not None and not self.ledger.returned[self._excused_from :].any()
+
+    def _is_second_job(self):
+        """A new server and a new client can't know of a job that etcd has forgotten."""
+        trained = [host for host in self.hosts if host.primary and host.primary.trained]
+        return self.etcd_forgot and bool(trained)
+
+    def _restart_everything(self):
+        for host in self.hosts:
+            if host.primary and host.primary.trained:
+                host.kill()
+
+    async def _story(self):
+        for host in self.hosts:
+            host.start()
+        for program in self.programs:
+            self.start(program)
+        await self._until("the job's start", lambda: self.all_joined)
+        if self.random.random() < 0.7:
+            await self._progress()
+        await self._suffer()
+        await self._until("the faults' end", lambda: not self._pending)
+        self.calm = True
+        self.trace("the faults are over")
+        await self._progress()
+        await self._audit()
+        self.scheduler.halted = True
+
+    async def _suffer(self):
+        kinds, pace = self.scenario.faults, self.random.choice([0.05, 0.1, 0.2])
+        weights = [FAULTS[kind][1] for kind in kinds]
+        while self.faults < FAULTS_PER_RUN:
+            if self.etcd and self.faults % 10 == 0:
+                self.etcd_copies.append(self.etcd.save())
+            await asyncio.sleep(self.random.expovariate(1 / pace))
+            [kind] = self.random.choices(kinds, weights)
+            if done := FAULTS[kind][0](self):
+                self.faults += 1
+                self.trace(f"FAULT {kind}: {done}")
+            self._require_bounded()
+
+    async def _progress(self):
+        goals = {program: program.steps + 2 for program in self.programs}
+        await self._until("progress", lambda: all(p.steps >= goal for p, goal in goals.items()))
+
+    async def _audit(self):
+        for program in reversed(self.programs):
+            program.finished = True
+            if program not in self.workers:  # a snapshot may wait for ever, once the writers go
+                program.process.kill()
+        await self._until("the workers' exit", lambda: all(self._tasks[w].done() for w in self.workers))
+        (auditor := workloads.Reader(self, "auditor")).process = Process(self, "auditor")
+        (audit := auditor.process.run(auditor.audit())).add_done_callback(self.on_task_done)
+        await self._until("the audit", audit.done)
+        audit.result()
+
+    async def _until(self, what, condition):
+        deadline = self.scheduler.now + RECOVERY_SECONDS
+        while not condition():
+            if self.scheduler.now > deadline:
+                raise Violation(f"guarantee 5, no silent hang: it waited in vain for {what}")
+            self._require_bounded()
+            await asyncio.sleep(0.1)
+
+    def _require_bounded(self):
+        """Guarantee 6, as far as a server's own counts show it."""
+        for host in self.hosts:
+            for table in host.server.store.tables.values() if host.roles else ():
+                if len(table.shard._marks) > 2 or len(table.cursors) > len(host.server.store.sessions):
+                    raise Violation(f"guarantee 6: {host.name} keeps a mark or a cursor for nobody")
+            for connection in host.primary.connections.data.values() if host.primary else ():
+                queued = connection.stream.held + sum(map(len, connection.stream._outgoing))
+                if queued > 8 * self.ledger.blocks * 4 * workloads.WRITES:
+                    raise Violation(f"guarantee 6: {host.name} has {queued:,} bytes for one client")
