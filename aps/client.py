@@ -21,7 +21,7 @@ class Client(Participant):
     """A worker, or with `readonly` a reader, of one table.
 
     `param` and `grad` are arrays or dicts of named arrays, and are used in place. From a call
-    that queues work until `wait()` returns, they belong to the client. docs/api.md has the
+    that queues work until `wait()` returns, they are the client's. docs/reference/api.md has the
     options.
     """
 

@@ -1,4 +1,4 @@
-"""aps, its peers and the machine's floor, in turns. Writes the comparison in docs/performance.md.
+"""aps, its peers and the machine's floor, in turns. Writes into docs/reference/performance.md.
 
 The peers are scripts in a folder. Each takes the flags of `aps bench` and prints its line of JSON.
 Linux only, and needs root.
@@ -19,7 +19,7 @@ import numpy as np
 import typer
 from rig import Stand, isolate, mean_ms
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs/reference"
 SIZES = 256, 262_144, 25_000_000
 CLOSE = 1.6  # a peer this many times slower than the best is not run again
 

@@ -1,4 +1,4 @@
-"""A model of a step's time, and how many servers it asks for. docs/sizing.md explains it."""
+"""A model of a step's time, and how many servers it asks for. docs/how-to/sizing.md explains it."""
 
 import itertools
 import subprocess
@@ -85,7 +85,7 @@ def servers(size: int, megabits: float, workers: int, compute: float, round_trip
 
 @app.command()
 def table():
-    """The table of docs/sizing.md."""
+    """The table of docs/how-to/sizing.md."""
     print(f"| Elements | Link | Computation | {' | '.join(f'{w:,}' for w in WORKERS)} |")
     print("|---" * (3 + len(WORKERS)) + "|")
     settings = (1_000_000, 25_000_000), (1_000, 10_000), (0.1, 1.0, 10.0)

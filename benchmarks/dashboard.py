@@ -1,4 +1,4 @@
-"""What the dashboard costs, and how soon it shows things, for docs/performance.md."""
+"""What the dashboard costs, and how soon it shows things, for docs/reference/performance.md."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""What backups, checkpoints and TLS cost, for docs/performance.md. Linux only."""
+"""What backups, checkpoints and TLS cost, for docs/reference/performance.md. Linux only."""
 
 import asyncio
 import contextlib

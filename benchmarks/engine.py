@@ -1,4 +1,4 @@
-"""The engine's figures in docs/performance.md. Linux only; Shaped links need root."""
+"""The engine's figures in docs/reference/performance.md. Linux only; Shaped links need root."""
 
 import asyncio
 import re

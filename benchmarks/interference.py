@@ -1,4 +1,4 @@
-"""What one part of a job costs the others, for docs/performance.md."""
+"""What one part of a job costs the others, for docs/reference/performance.md."""
 
 import asyncio
 import contextlib

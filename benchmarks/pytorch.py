@@ -1,4 +1,4 @@
-"""What attach() costs a worker, for docs/performance.md. Linux only; `overlap` needs root."""
+"""What attach() costs, for docs/reference/performance.md. Linux only; `overlap` needs root."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""Tables of rows, for docs/performance.md. Linux only, and needs root."""
+"""Tables of rows, for docs/reference/performance.md. Linux only, and needs root."""
 
 import os
 import signal

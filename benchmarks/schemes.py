@@ -1,4 +1,4 @@
-"""The figures on schemes in docs/performance.md. Linux only; `urgent` and `keys` need root."""
+"""Schemes, for docs/reference/performance.md. Linux only; `urgent` and `keys` need root."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Whole trainings on Fashion-MNIST, for docs/performance.md. Linux only, and needs root."""
+"""Whole trainings on Fashion-MNIST, for docs/reference/performance.md. Linux only; needs root."""
 
 import contextlib
 import copy
@@ -131,7 +131,9 @@ def curve(system, *settings):
 
 
 @app.command()
-def straggler(epochs: int = 3, seconds: float = 0.1, plot: Path = ROOT / "docs/straggler.svg"):
+def straggler(
+    epochs: int = 3, seconds: float = 0.1, plot: Path = ROOT / "docs/reference/straggler.svg"
+):
     """Four workers whose steps are padded to `seconds`, and one's to four times that."""
     isolate()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -1,6 +1,6 @@
 """A job at one moment. It feeds the page, /api/status, /metrics and `aps status`.
 
-Its JSON is public: docs/dashboard.md has the fields. Times are seconds, and sizes are bytes. What
+Its JSON is public: see docs/reference/dashboard.md. Times are seconds, and sizes are bytes. What
 isn't known is None, and JSON has null for that and for NaN alike.
 """
 

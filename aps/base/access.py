@@ -1,4 +1,4 @@
-"""What lets a process into a job: a shared token, and TLS. docs/security.md has the reasons."""
+"""What lets a process into a job: a shared token, and TLS. See docs/how-to/security.md."""
 
 import contextlib
 import fcntl

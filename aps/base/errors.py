@@ -4,7 +4,7 @@ ApsError
 ├── UsageError        an option, argument or call that can't be right (a ValueError)
 ├── MismatchError     a shape, dtype, rule or server list differs from the job's (a ValueError)
 ├── NonFiniteError    NaN or infinity in something to be written
-├── LimitError        past one of the limits in docs/limits.md
+├── LimitError        past one of the limits in docs/reference/limits.md
 ├── AuthError         a wrong or missing token, or TLS that doesn't match
 ├── CheckpointError   a checkpoint can't be saved or restored
 └── UnavailableError  a server or device can't be reached (a ConnectionError)

@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md. Each is checked before anything is allocated for it."""
+"""The limits of docs/reference/limits.md. Each is checked before anything is allocated for it."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""Compressed blocks as bytes. Each form is a pair of functions, and docs/protocol.md lists them.
+"""Compressed blocks as bytes: a pair of functions for each form in docs/internals/protocol.md.
 
 A payload holds its own settings, so a server needs none. All of it is whole-array NumPy, which
 checks its own bounds, and spares a worker from loading a compiler.

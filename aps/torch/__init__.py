@@ -1,4 +1,4 @@
-"""PyTorch models and optimizers, trained through a job's servers. docs/pytorch.md is the manual."""
+"""PyTorch models and optimizers, trained through a job. See docs/reference/pytorch.md."""
 
 from typing import Any
 
