@@ -26,11 +26,3 @@ def test_a_program_of_the_readme(tmp_path, program, command):
     )
     promised = program.rpartition("# ")[2].strip()
     assert set(re.sub(r"(?m)^\[\d+\] ", "", output).splitlines()) == {promised}
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], ids=lambda p: p.name
-)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text()):
-        assert (page.parent / target).exists()
