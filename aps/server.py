@@ -222,6 +222,8 @@ class Server:
         try:
             if not request.force:
                 await self._departure.save()
+                if self.roles.primary:
+                    self.roles.primary.keep_saved()
         except CheckpointError as error:
             if reply:
                 text = f"{error}; it is still running, and `aps stop --force` stops it unsaved"

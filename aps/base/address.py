@@ -53,6 +53,9 @@ class Place:
         if instance != self._instance or epoch >= self.now[1]:
             self._instance, self.now = instance, (address, epoch)
 
+    def is_served_by(self, instance: int) -> bool:
+        return self._instance in (0, instance)
+
     def has_deposed(self, instance: int, epoch: int) -> bool:
         return instance == self._instance and epoch < self.now[1]
 

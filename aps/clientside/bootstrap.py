@@ -17,35 +17,41 @@ async def found(
     channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
 ) -> tuple[Job, m.Founding]:
     """A client that has been in a job brings its servers and its identity, and joins no other."""
+    # A channel gets a new welcome whenever it reconnects, so each job is read here, once.
+    jobs = {channel: channel.welcome.job for channel in channels}
+    identities = {channel: channel.welcome.identity for channel in channels}
     job = tuple(m.ServerId(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
     _require_distinct(job)
-    stale = [c for c in channels if c.welcome.job and _instances(c.welcome.job) != _instances(job)]
-    for channel in stale:
-        if not _restarted_in_place(channel, job, discovered):
-            require_same(channel.welcome.job, job)
-    await everyone(_require_replaced_gone(channel, job, discovered) for channel in stale)
-    if current := [c for c in channels if c.welcome.job and c not in stale]:
-        founding, stale = m.Founding(current[0].welcome.identity), []  # another client was first
+    stale = {c: old for c, old in jobs.items() if old and _instances(old) != _instances(job)}
+    for old in stale.values():
+        if not _restarted_in_place(old, job, discovered):
+            require_same(old, job)
+    await everyone(_require_replaced_gone(c, old, job, discovered) for c, old in stale.items())
+    bind = m.Bind(job, channels[0].welcome.address)
+    if bound := next((c for c, old in jobs.items() if old and c not in stale), None):
+        founding = await bound.expect(bind, m.Founding)  # another client was first
     else:
         founding = replace(await _choose(channels), saves=any(c.welcome.saves for c in channels))
-    for before, was in [(known, identity), *((c.welcome.job, c.welcome.identity) for c in stale)]:
-        if was and (was != founding.identity or (stale and not founding.restored)):
+    survivors = [] if bound else [(old, identities[channel]) for channel, old in stale.items()]
+    for before, was in (known, identity), *survivors:
+        if was and (was != founding.identity or (survivors and not founding.restored)):
             changed = (new for new in job if new.instance not in _instances(before))
             raise restarted(next(changed, job[0]).address)
-    if stale:
+    if survivors:
         loss = "a server had restarted, so the writes after that checkpoint are lost"
         founding = replace(founding, loss="; ".join(filter(None, [founding.loss, loss])))
-        await everyone(channel.ask(m.Reset(channel.welcome.job)) for channel in stale)
-    return job, await _bind(channels, job, founding, fresh=len(current) < len(channels))
+    await everyone(channel.ask(m.Reset(old)) for channel, old in stale.items())
+    if all(jobs.values()) and not stale:
+        await everyone(channel.ask(bind) for channel in channels if channel is not bound)
+        return job, founding
+    return job, await _bind(channels, bind, founding)
 
 
-async def _bind(
-    channels: Sequence[Channel], job: Job, founding: m.Founding, *, fresh: bool
-) -> m.Founding:
+async def _bind(channels: Sequence[Channel], bind: m.Bind, founding: m.Founding) -> m.Founding:
     async def request(founding: m.Founding) -> m.Bind:
         numbers = founding.restored, founding.mended_from
-        texts = [await _recall(channels, n) if fresh and n else b"" for n in numbers]
-        return m.Bind(job, channels[0].welcome.address, founding, *texts)
+        newest, earlier = [await _recall(channels, number) if number else b"" for number in numbers]
+        return replace(bind, founding=founding, manifest=newest, earlier_manifest=earlier)
 
     # Clients that disagree meet at this one server, and the loser has then bound no other.
     arbiter = min(channels, key=lambda channel: channel.welcome.instance)
@@ -124,9 +130,8 @@ def _listed(faults: dict[int, str]) -> str:
     return "; ".join(f"checkpoint {number} can't be used ({fault})" for number, fault in ordered)
 
 
-def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
+def _restarted_in_place(before: Job, job: Job, discovered: bool) -> bool:
     """Does the list differ from its job only by restarts? Any other is the client's mistake."""
-    before = survivor.welcome.job
     return len(before) == len(job) and all(
         old.instance == new.instance
         or (new.instance not in _instances(before) and (discovered or in_one_place(old, new)))
@@ -134,9 +139,8 @@ def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
     )
 
 
-async def _require_replaced_gone(survivor: Channel, job: Job, discovered: bool) -> None:
+async def _require_replaced_gone(survivor: Channel, before: Job, job: Job, discovered: bool) -> None:
     """A healthy job must not go back to a checkpoint for an empty server that poses as its own."""
-    before = survivor.welcome.job
     try:
         await survivor.ask(m.Missing(tuple(set(_instances(before)) - set(_instances(job)))))
     except MismatchError as error:

@@ -183,11 +183,11 @@ class Founding(Message, frozen=True):
 
 
 class Bind(Message, frozen=True):
-    """Take your place in this job, or confirm that you have it."""
+    """Take your place in this job. With no `founding`, only confirm that you have it."""
 
     job: Annotated[tuple[ServerId, ...], msgspec.Meta(min_length=1, max_length=limits.SERVERS)]
     lead: Name | None  # the lead's own idea of its address
-    founding: Founding = Founding()
+    founding: Founding | None = None
     manifest: bytes = b""
     earlier_manifest: bytes = b""  # for the groups that are mended
 

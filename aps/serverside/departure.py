@@ -66,9 +66,9 @@ class Departure:
         return log.warning("%s; the shard is lost", text)
 
     async def _as_primary(self, primary: Primary) -> bool:
-        """Returns False if it must begin again, since its role has changed."""
+        """Returns False if it must begin again."""
         feed, failure = primary.feed, await self._save()  # first: the asker may not wait long
-        expected, saved = await self._await_backup(primary), primary.saved
+        expected, saved = await self._await_backup(primary), primary.keep_saved()
         handed_over = self._backed_up() and await feed.hand_over(saved=saved)
         if self._roles.current is not primary:
             return False
@@ -76,8 +76,9 @@ class Departure:
             if failure:
                 log.warning("%s", failure)
         elif self._saves:
-            if failure := failure or await self._save():  # a failover may have let writes go on
+            if failure:
                 raise failure
+            return False  # another shard's failover has let writes go on since it saved
         elif expected and not feed.dismissed:
             raise UnavailableError(
                 "this server had the only copy of its shard, and no backup has caught up, so the "

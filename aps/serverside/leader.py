@@ -68,6 +68,8 @@ class Leader:
             self._journal.note("restore", restoration[0].upper() + restoration[1:])
         elif self._folder:
             log.warning("%s has no checkpoint, so the job starts afresh", self._folder.path)
+        else:
+            log.info("the job starts afresh")
 
     def take_over(self) -> None:
         self._journal.note_failover(0)

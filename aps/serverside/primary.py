@@ -41,7 +41,7 @@ class Primary:
         self.metrics = Metrics(store)
         self._store, self._settings = store, settings
         self._tasks, self._binding = Tasks(settings.on_fault), asyncio.Lock()
-        self._inherited_saved = standing.saved
+        self._inherited_saved, self._was_reset = standing.saved, False
         self.shard = self._join(standing) if standing.job else None
         if self.shard:
             self.shard.take_over()
@@ -91,6 +91,12 @@ class Primary:
         """Have the job saved before this server exits, if it keeps checkpoints."""
         if self.shard:
             await self.shard.seal()
+
+    def keep_saved(self) -> bool:
+        """If it is `saved`, it stays so: another shard's failover would let writes go on."""
+        if saved := self.saved:
+            self.feed.halt()
+        return saved
 
     def displace(self) -> None:
         """Go on serving whoever finds it, but leave the backup and the folder to another."""
@@ -173,6 +179,8 @@ class Primary:
                 return self._reset(body)
             case m.Save() if not self._settings.folder:
                 raise CheckpointError("it keeps no checkpoints; start it with --checkpoint-dir")
+        if not self.shard and self._was_reset:
+            raise evicted("it went back to its last checkpoint")
         if not self.shard:
             raise ProtocolError("no worker has used this server yet")
         return self.shard.request(session, number, body)
@@ -200,7 +208,8 @@ class Primary:
             self.connections.end(m.Ended(session, "it went back to its last checkpoint"))
         self._leave_job()
         self._store.clear()
-        self.shard, self.metrics, self._inherited_saved = None, Metrics(self._store), False
+        self.shard, self.metrics = None, Metrics(self._store)
+        self._inherited_saved, self._was_reset = False, True
         self.feed.restart()
         return None
 

@@ -94,6 +94,8 @@ async def _attempt(
         try:
             if hello.role != "feed" and (welcome.standby or welcome.epoch < epoch):
                 raise ConnectionRefusedError("it is a backup or a spare; use the etcd:// address")
+            if instance is None and not place.is_served_by(welcome.instance):
+                raise ConnectionRefusedError("it no longer has the shard that etcd gives it")
             if instance in (None, welcome.instance) and greeting.error:
                 raise greeting.error
         except BaseException:
@@ -103,9 +105,12 @@ async def _attempt(
         greeting.stream.close()
         # An etcd that has lost its keys may name an empty server, while the full one is alive.
         if (before := place.reached.get(instance, address)) != address:
-            with contextlib.suppress(OSError):
+            try:
                 async with patience(RETURN_SECONDS):
                     return await _attempt(Place(before), access, hello, handler, instance)
+            except OSError as error:
+                if isinstance(error, TimeoutError):  # it may be frozen, so try again
+                    raise
         raise restarted(address, saves=welcome.saves)
     place.reached[welcome.instance] = address
     greeting.stream.hand_to(handler)

@@ -38,7 +38,6 @@ REAL = runtime.current()
 @functools.cache
 def prepare():
     """It changes the process for good, so a test runs seeds in another."""
-    limits.BLOCK_BYTES = 4 * WRITES
     # Each simulated server compiles as a real one does, but numba does the work only once.
     compile_once = functools.cache(cpu.CpuBackend()._compile)
     cpu.CpuBackend._compile = lambda backend, variant: compile_once(variant)
@@ -46,6 +45,7 @@ def prepare():
     log = logging.getLogger("aps")
     log.addHandler(Log())
     log.propagate = False
+    log.setLevel(logging.INFO)
     # The processes of a finished run are dropped where they stand.
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     warnings.simplefilter("ignore", ResourceWarning)
@@ -72,7 +72,9 @@ def run(seed, *, show=False):
             print(line)
 
     with tempfile.TemporaryDirectory(prefix="aps-simulator-") as folder:
-        (world := World(seed, Path(folder), on_line)).run()
+        world = World(seed, Path(folder), on_line)
+        limits.BLOCK_BYTES = 9 * WRITES if world.scenario.rows else 4 * WRITES  # 2 rows, or 1
+        world.run()
     if (error := world.violation) and show and not isinstance(error, Violation):
         traceback.print_exception(error)
     digest.update(str(world.scheduler.steps).encode())

@@ -129,6 +129,8 @@ class Worker(Program):
 
     async def meet(self, client):
         self.barriers += 1
+        if self.orders:  # or the others might wait for its batches, and it for them
+            await self.orders.done()
         await client.barrier()
         late = [w.name for w in self.world.workers if w.barriers < self.barriers and not w.finished]
         if late and self.scenario.promise == "no errors":
@@ -191,7 +193,8 @@ class Reader(Program):
             read = ledger.expect()
             await self.timely("a snapshot", client.snapshot())
             ledger.observe(read, self.param, whole=True)
-        if self.scenario.folder and (self.world.calm or self.world.random.random() < 0.4):
+        due = self.world.calm or (self.world.all_joined and self.world.random.random() < 0.4)
+        if self.scenario.folder and due:
             before = ledger.before_save()
             try:
                 number = await self.timely("a checkpoint", client.checkpoint())

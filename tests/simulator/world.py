@@ -106,7 +106,7 @@ class World:
         self.trace(f"gets {error!r}")
         if self.scenario.promise == "no errors":
             raise Violation(f"{name} got an error, though no fault was its own or lost a shard")
-        if "its shards are gone" in str(error) and self._is_excused() and not self.scenario.folder:
+        if "its shards are gone" in str(error) and self._is_excused():
             self._restart_everything()
 
     def excuse_loss(self, reason):
@@ -135,9 +135,11 @@ class World:
         return self.etcd_forgot and bool(trained)
 
     def _restart_everything(self):
+        """As the error tells the user to, where there is no checkpoint to go back to."""
+        held = {(host.primary or host.backup).standing().instance for host in self.hosts if host.primary or host.backup}
         for host in self.hosts:
-            if host.primary and host.primary.trained:
-                host.kill()
+            if host.primary and any(server.instance not in held for server in host.primary.job):
+                self.later(0, host.kill)
 
     async def _story(self):
         for host in self.hosts:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from aps.base.errors import CheckpointError, ProtocolError
 from aps.control import image
 from aps.protocol import messages as m
+from aps.protocol.job import evicted
 from aps.protocol.reports import Saving
 from aps.serverside.backup.ops import Standing
 from aps.serverside.checkpoint.folder import Folder
@@ -38,13 +39,15 @@ async def found(
 ) -> tuple[Standing, str | None]:
     """Make the store its part of a new job. Returns its standing there, and what was restored."""
     instances, founding = [server.instance for server in bind.job], bind.founding
+    if not founding:  # it was in that job when the client last looked
+        raise evicted("it went back to its last checkpoint")
     if instances.count(standing.instance) != 1:
         raise ProtocolError("this server is not in that job")
     if folder := settings.folder:
         await folder.run(partial(folder.claim, founding.label))
     store.clear()
     store.index, store.servers = instances.index(standing.instance), len(instances)
-    restored = await _restore(store, folder, bind) if founding.restored else None
+    restored = await _restore(store, folder, bind, founding.mended) if founding.restored else None
     declarations = [table.declaration for table in store.tables.values()]
     return replace(
         standing,
@@ -57,9 +60,9 @@ async def found(
     ), _restoration(founding, restored) if restored else None
 
 
-async def _restore(store: Store, folder: Folder | None, bind: m.Bind) -> Manifest:
+async def _restore(store: Store, folder: Folder | None, bind: m.Bind, mended: tuple[str, ...]) -> Manifest:
     """The groups that are `mended` come from an earlier checkpoint than the rest."""
-    mended, place = bind.founding.mended, (store.index, store.servers)
+    place = store.index, store.servers
     newest = Restorer(store, folder, bind.manifest, *place)
     await newest.restore(lambda group: group not in mended)
     plans = [plan for plan in newest.manifest.plans if plan.group not in mended]
