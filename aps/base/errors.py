@@ -13,9 +13,32 @@ ApsError
     └── ProtocolError the other end doesn't speak this version of the protocol
 """
 
+import contextlib
+from collections.abc import Iterator
+
 
 class ApsError(Exception):
-    """The base of all aps errors."""
+    """The base of all aps errors.
+
+    `server` ("HOST:PORT"), `table` and `tensor` say what the error is about. Each is a string, or
+    None where it doesn't apply.
+    """
+
+    # A pickle from a release without these fields sets none of them.
+    server: str | None = None
+    table: str | None = None
+    tensor: str | None = None
+
+    def __init__(
+        self,
+        *args: object,
+        server: object = None,
+        table: str | None = None,
+        tensor: str | None = None,
+    ) -> None:
+        super().__init__(*args)
+        self.server = None if server is None else str(server)
+        self.table, self.tensor = table, tensor
 
 
 class UsageError(ApsError, ValueError):
@@ -60,3 +83,25 @@ class ProtocolError(UnavailableError):
 
 class _SharingError(ProtocolError):
     """A server can't map a client's memory. Only transport="shm" lets a user meet this."""
+
+
+def fields(error: BaseException) -> dict[str, str | None]:
+    """As keyword arguments, for an error that restates this one."""
+    if not isinstance(error, ApsError):
+        return {}
+    return {"server": error.server, "table": error.table, "tensor": error.tensor}
+
+
+def fill_in(error: ApsError, *, table: str | None = None, tensor: str | None = None) -> None:
+    """Give an error the fields that the code which raised it didn't know."""
+    error.table, error.tensor = error.table or table, error.tensor or tensor
+
+
+@contextlib.contextmanager
+def naming(*, table: str | None = None, tensor: str | None = None) -> Iterator[None]:
+    """`fill_in` any error that is raised inside. It is too slow for a step."""
+    try:
+        yield
+    except ApsError as error:
+        fill_in(error, table=table, tensor=tensor)
+        raise

@@ -110,20 +110,26 @@ class Done(Message, frozen=True):
 
 
 class Refusal(Message, frozen=True):
+    """An error, on its way to whoever asked."""
+
     kind: str
     text: str
+    server: str | None = None  # if it is about another than the sender
+    table: str | None = None
+    tensor: str | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
-        ours = isinstance(error, errors.ApsError)
-        return cls(type(error).__name__, str(error) if ours else repr(error))
+        text = str(error) if isinstance(error, errors.ApsError) else repr(error)
+        return cls(type(error).__name__, text, **errors.fields(error))
 
     def error(self, server: object) -> errors.ApsError:
-        kinds = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
-        error: errors.ApsError = kinds.get(self.kind, errors.ApsError)(
-            f"server {server}: {self.text}"
-        )
-        return error
+        """As it is raised at the other end. `server` is the sender."""
+        kind = vars(errors).get(self.kind)
+        if not (isinstance(kind, type) and issubclass(kind, errors.ApsError)):
+            kind = errors.ApsError
+        text = f"server {server}: {self.text}"
+        return kind(text, server=self.server or server, table=self.table, tensor=self.tensor)
 
 
 # Requests to any server
