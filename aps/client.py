@@ -5,13 +5,11 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from aps.clientside.binding import Binding
-from aps.clientside.membership import Membership
 from aps.clientside.options import Options
 from aps.clientside.orders import Controller
 from aps.clientside.participant import Participant
 from aps.compression import Compression
 from aps.coq import Operation
-from aps.protocol.frames import ASSIGN, GRAD
 from aps.spec.consistency import Consistency
 from aps.spec.plan import Plan
 from aps.spec.rules import Optimizer
@@ -59,8 +57,8 @@ class Client(Participant):
             token=token,
             tls=tls,
         )
-        self._member = Membership(options)
-        self._binding = Binding.of(self._member, param, grad, optimizer, check_finite)
+        super().__init__(options)
+        self._binding = Binding.of(self._tables, param, grad, optimizer, check_finite)
 
     @property
     def version(self) -> int:
@@ -78,11 +76,11 @@ class Client(Participant):
 
     def send_grad(self) -> Operation:
         """Queue `grad` for the table's rule."""
-        return self._binding.push(GRAD)()
+        return self._binding.push()()
 
     def send_param(self) -> Operation:
         """Queue `param` to replace the table's values. The rule's state stays."""
-        return self._binding.push(ASSIGN)()
+        return self._binding.assign()()
 
     def recv_param(self) -> Operation:
         """Queue a pull of the table into `param`."""

@@ -10,7 +10,6 @@ import heapq
 import itertools
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from time import perf_counter
 from typing import Any, TypeVar
 
 from aps.base import limits
@@ -20,7 +19,7 @@ from aps.base.meter import Meter
 from aps.base.spin import Spinner
 
 T = TypeVar("T")
-Place = tuple[int, int, "Job"]  # in a heap: minus the priority, then a ticket
+HeapEntry = tuple[int, int, "QueuedCoroutine"]  # minus the priority, then a ticket
 Subject = Callable[[], str]  # names what an operation is about, such as "key 3"
 
 
@@ -31,7 +30,7 @@ class Signal:
 
     def __init__(self, queue: "CoQueue") -> None:
         self._queue = queue
-        self._parked: list[Place] = []
+        self._parked: list[HeapEntry] = []
 
     def __await__(self) -> Generator["Signal", None, None]:
         yield self
@@ -61,12 +60,14 @@ class Operation:
         "priority", "result", "subject",
     )  # fmt: skip
 
-    def __init__(self, meter: Meter, priority: int, after: "Job | None", subject: Subject) -> None:
+    def __init__(
+        self, meter: Meter, priority: int, after: "QueuedCoroutine | None", subject: Subject
+    ) -> None:
         self.priority, self.after, self.subject = priority, after, subject
         self.error: Exception | None = None
         self.result: Any = None
         self.on_cancel: list[Callable[[], None]] = []  # called if an awaiter is cancelled
-        self._meter, self._began = meter, perf_counter()
+        self._meter, self._began = meter, meter.now()
         self._left = 0
         self._seen = False  # its failure has been raised or logged
         self._waiters: list[asyncio.Future[None]] = []
@@ -92,7 +93,7 @@ class Operation:
         return self.result
 
 
-class Job:
+class QueuedCoroutine:
     """A coroutine in the queue."""
 
     __slots__ = ("blockers", "coroutine", "done", "followers", "operation", "priority")
@@ -103,13 +104,18 @@ class Job:
         self.coroutine, self.operation, self.priority = coroutine, operation, priority
         self.done = False
         self.blockers = 0
-        self.followers: list[Job] = []
+        self.followers: list[QueuedCoroutine] = []
 
 
 class CoQueue:
-    """Holds at most `capacity` coroutines. `on_idle` is called whenever none is left to run.
+    """Runs one client's transfers, the most urgent first.
 
-    `poll` looks for what they are waiting for, ahead of the loop.
+    `Membership` makes it, tables put coroutines in it, and data links run it as frames arrive.
+    It is used from one loop only, and holds at most `capacity` coroutines. `report` raises or
+    logs every failure that no awaiter has seen.
+
+    `on_idle` is called whenever no coroutine is ready to run. `poll` looks for what they are
+    waiting for, ahead of the loop.
     """
 
     def __init__(
@@ -122,95 +128,103 @@ class CoQueue:
         self.meter = Meter()
         self._on_idle, self._capacity = on_idle, capacity
         self._loop = asyncio.get_running_loop()
-        self._jobs: dict[Job, None] = {}  # in order
-        self._heap: list[Place] = []
+        self._unfinished: dict[QueuedCoroutine, None] = {}  # in order
+        self._heap: list[HeapEntry] = []
         self._tickets = itertools.count()
         self._failed: list[Operation] = []
         self._waiters: list[asyncio.Future[None]] = []
-        self._divider: Job | None = None  # that every later operation waits for
+        self._divider: QueuedCoroutine | None = None  # that every later operation waits for
         self._due = False  # the loop has a run scheduled
 
     def __len__(self) -> int:
         """The number of unfinished coroutines."""
-        return len(self._jobs)
+        return len(self._unfinished)
 
     def begin(
         self, coroutines: int, priority: int = 0, subject: Subject = lambda: "the job"
     ) -> Operation:
         """Start an operation, if there is room for all its coroutines. Higher priority is first."""
-        if len(self._jobs) + coroutines > self._capacity:
+        if len(self._unfinished) + coroutines > self._capacity:
             fix = "wait() for some before queueing more"
-            limits.at_most(len(self._jobs) + coroutines, self._capacity, "queued transfers", fix)
+            limits.at_most(
+                len(self._unfinished) + coroutines, self._capacity, "queued transfers", fix
+            )
         return Operation(self.meter, priority, self._divider, subject)
 
     def put(
         self,
         coroutine: Coroutine[Any, Any, None],
         operation: Operation,
-        after: Iterable[Job] = (),
+        after: Iterable[QueuedCoroutine] = (),
         priority: int | None = None,
-    ) -> Job:
-        """Queue `coroutine`, to start once the jobs in `after` have ended, well or badly."""
-        job = Job(coroutine, operation, operation.priority if priority is None else priority)
+    ) -> QueuedCoroutine:
+        """Queue `coroutine`, to start once those in `after` have ended, well or badly."""
+        queued = QueuedCoroutine(
+            coroutine, operation, operation.priority if priority is None else priority
+        )
         operation._left += 1
-        self._jobs[job] = None
+        self._unfinished[queued] = None
         for earlier in (*after, operation.after) if operation.after else after:
             if not earlier.done:
-                earlier.followers.append(job)
-                job.blockers += 1
-        if not job.blockers:
-            self._ready(job)
+                earlier.followers.append(queued)
+                queued.blockers += 1
+        if not queued.blockers:
+            self._ready(queued)
         if not self._due:  # not at once, so that calls made together share a system call
             self._due = True
             self._loop.call_soon(self.run)
-        return job
+        return queued
 
     def put_between(self, work: Callable[[], "asyncio.Future[Any]"]) -> Operation:
         """Queue `work` behind every operation so far, and ahead of every later one."""
-        earlier, operation = dict.fromkeys(job.operation for job in self._jobs), self.begin(1)
+        earlier, operation = (
+            dict.fromkeys(queued.operation for queued in self._unfinished),
+            self.begin(1),
+        )
 
         async def between() -> None:
             try:
-                for each in earlier:  # not their jobs, since one may yet queue more
+                for each in earlier:  # not their coroutines, since one may yet queue more
                     if not each.done():
                         await self.until(_wait_in(each._waiters))
                 operation.result = await self.until(work())
             finally:
-                if self._divider is job:
+                if self._divider is queued:
                     self._divider = None
 
-        self._divider = job = self.put(between(), operation)
+        self._divider = queued = self.put(between(), operation)
         return operation
 
     def run(self) -> None:
         """Resume coroutines until none is ready."""
         heap, self._due = self._heap, False
         while heap:
-            job = (place := heapq.heappop(heap))[2]
+            entry = heapq.heappop(heap)
+            queued = entry[2]
             try:
-                signal = job.coroutine.send(None)
+                signal = queued.coroutine.send(None)
             except StopIteration:
-                self._finish(job, None)
+                self._finish(queued, None)
             except Exception as error:
-                self._finish(job, error)
+                self._finish(queued, error)
             else:
                 if signal is None:
-                    self._ready(job)
+                    self._ready(queued)
                 else:
-                    heapq.heappush(signal._parked, place)
+                    heapq.heappush(signal._parked, entry)
         self._on_idle()
 
     async def wait(self, raises: Callable[[Exception], bool] = lambda error: True) -> None:
         """Until the queue is empty. Then `report` the failures."""
-        began = perf_counter()
+        began = self.meter.now()
         self.run()
-        if self._jobs:
+        if self._unfinished:
             self.meter.waiting.start(began)  # only now, while the servers are at work
             try:
                 if self._spinner.worthwhile():
                     await turn()  # the loop's, which it would otherwise never have
-                    self._spinner.poll(self._poll, self._jobs)
-                if self._jobs:
+                    self._spinner.poll(self._poll, self._unfinished)
+                if self._unfinished:
                     await _wait_in(self._waiters)
             finally:
                 self.meter.waiting.stop()
@@ -233,35 +247,36 @@ class CoQueue:
 
     def abort(self, error: Exception) -> None:
         """End every coroutine, and fail its operation with `error`."""
-        for job in list(self._jobs):
-            job.coroutine.close()
-            self._finish(job, error)
+        for queued in list(self._unfinished):
+            queued.coroutine.close()
+            self._finish(queued, error)
         self._heap.clear()
 
-    def _ready(self, job: Job) -> None:
-        if not job.done:
-            heapq.heappush(self._heap, (-job.priority, next(self._tickets), job))
+    def _ready(self, queued: QueuedCoroutine) -> None:
+        if not queued.done:
+            heapq.heappush(self._heap, (-queued.priority, next(self._tickets), queued))
 
-    def _finish(self, job: Job, error: Exception | None) -> None:
-        job.done = True
-        del self._jobs[job]
-        for follower in job.followers:
+    def _finish(self, queued: QueuedCoroutine, error: Exception | None) -> None:
+        queued.done = True
+        del self._unfinished[queued]
+        for follower in queued.followers:
             follower.blockers -= 1
             if not follower.blockers:
                 self._ready(follower)
-        operation = job.operation
+        operation = queued.operation
         if error and not operation.error:
             operation.error = error
-            self.meter.refused += isinstance(error, NonFiniteError)
+            if isinstance(error, NonFiniteError):
+                self.meter.count_refusal()
             if self._failed and self._failed[-1]._seen:
                 self._failed.pop()
             self._failed.append(operation)
         operation._left -= 1
         if not operation._left:
-            self.meter.latencies.append(perf_counter() - operation._began)
+            self.meter.latencies.append(self.meter.now() - operation._began)
             operation.on_cancel.clear()
             _wake(operation._waiters)
-        if not self._jobs:
+        if not self._unfinished:
             _wake(self._waiters)
 
 

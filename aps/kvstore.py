@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import secrets
 from typing import Any, Literal, overload
 
@@ -21,7 +20,7 @@ DISTRIBUTED = {"dist_async": Async(), "dist_sync": Sync("sum"), "dist_device_syn
 LOCAL = ("local", "device", "local_update_cpu", "local_allreduce_cpu")
 
 
-class Distributed(KVStore):
+class DistributedStore(KVStore):
     """Until it has an optimizer, a push replaces the stored value."""
 
     def __init__(self, kind: str, **options: Any) -> None:
@@ -31,14 +30,15 @@ class Distributed(KVStore):
             self._default = {"*": Assign().spec()}
 
 
-class Local(Distributed):
+class LocalStore(DistributedStore):
     """A store with a server of its own, on a thread."""
 
     def __init__(self, kind: str, **options: Any) -> None:
-        for name in options.keys() & {"address", "workers"}:
-            raise UsageError(
-                f'a {kind!r} store is one process\'s own; for {name}=, use "dist_sync"'
-            )
+        for name in "address", "workers":
+            if name in options:
+                raise UsageError(
+                    f'a {kind!r} store is one process\'s own; for {name}=, use "dist_sync"'
+                )
         super().__init__(kind, address="127.0.0.1:1", workers=1, **options)  # until it has started
         self._serving = contextlib.AsyncExitStack()
         if options.get("optimizer"):
@@ -53,10 +53,7 @@ class Local(Distributed):
             thread, server = LoopThread("aps-local"), Server(access=access)
             stack.callback(thread.close)
             await asyncio.wrap_future(thread.submit(thread.stack.enter_async_context(server)))
-            member = self._member
-            member.options = dataclasses.replace(
-                member.options, where=(server.address,), access=access, rank=0
-            )
+            self._member.use_own_server(server.address, access)
             await super().start()
             self._serving = stack.pop_all()
 
@@ -77,31 +74,40 @@ class Local(Distributed):
             raise UsageError(f'a {self.type!r} store only aggregates; for an optimizer use "local"')
 
 
-class Blocking(without_await.KVStore):
-    def __init__(self, store: Distributed) -> None:
-        self._wrap(store)
-        self.type = store.type
+class BlockingStore(without_await.KVStore):
+    """The same kinds, without `await`."""
+
+    def __init__(self, kind: str, **options: Any) -> None:
+        super().__init__(kind=kind, **options)
+        self.type = kind
+
+    def _make_store(self, /, **options: Any) -> KVStore:
+        return _store_of_kind(**options)
 
 
 @overload
-def create(kind: str = ..., *, blocking: Literal[False] = ..., **options: Any) -> Distributed: ...
+def create(
+    kind: str = ..., *, blocking: Literal[False] = ..., **options: Any
+) -> DistributedStore: ...
 @overload
-def create(kind: str = ..., *, blocking: Literal[True], **options: Any) -> Blocking: ...
+def create(kind: str = ..., *, blocking: Literal[True], **options: Any) -> BlockingStore: ...
 
 
 def create(
     kind: str = "local", *, blocking: bool = False, **options: Any
-) -> Distributed | Blocking:
+) -> DistributedStore | BlockingStore:
     """An `aps.KVStore`, or with `blocking` an `aps.blocking.KVStore`, yet to be started."""
     kind = str(kind).strip().lower()
+    return BlockingStore(kind, **options) if blocking else _store_of_kind(kind, **options)
+
+
+def _store_of_kind(kind: str, **options: Any) -> DistributedStore:
     if kind in LOCAL:
-        store: Distributed = Local(kind, **options)
-    elif mode := DISTRIBUTED.get(kind):
-        if (asked := options.pop("consistency", None)) not in (None, mode):
-            raise MismatchError(f"{kind!r} means {mode}, not {asked}; for that, use aps.KVStore")
-        store = Distributed(kind, consistency=mode, **options)
-    else:
+        return LocalStore(kind, **options)
+    if not (mode := DISTRIBUTED.get(kind)):
         raise UsageError(
             f"there is no kind {kind!r}; use one of {', '.join([*DISTRIBUTED, *LOCAL])}"
         )
-    return Blocking(store) if blocking else store
+    if (asked := options.pop("consistency", None)) not in (None, mode):
+        raise MismatchError(f"{kind!r} means {mode}, not {asked}; for that, use aps.KVStore")
+    return DistributedStore(kind, consistency=mode, **options)

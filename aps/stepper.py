@@ -8,7 +8,7 @@ from aps.clientside.local_steps import LocalSteps
 from aps.spec.algorithms import Algorithm, require_algorithm, streams
 
 
-def cadence(binding: Binding, algorithm: Algorithm) -> LocalSteps:
+def local_steps_for(binding: Binding, algorithm: Algorithm) -> LocalSteps:
     require_algorithm(algorithm)
     return (
         FragmentedSteps(binding, algorithm)
@@ -23,17 +23,17 @@ class Stepper:
     def __init__(self, client: Client, algorithm: Algorithm) -> None:
         if not isinstance(client, Client):
             raise UsageError("Stepper takes an aps.Client; there is an aps.blocking.Stepper too")
-        self._client, self._cadence = client, cadence(client._binding, algorithm)
+        self._client, self._local_steps = client, local_steps_for(client._binding, algorithm)
 
     async def step(self) -> bool:
         """Count a step, and meet the servers if it is time. Returns whether it was."""
-        if isinstance(self._cadence, FragmentedSteps) and self._cadence.travelling:
+        if isinstance(self._local_steps, FragmentedSteps) and self._local_steps.travelling:
             await self._client.ping()
-        if work := self._cadence.step():
+        if work := self._local_steps.step():
             await work()
-        return self._cadence.met
+        return self._local_steps.met
 
     async def finish(self) -> None:
         """Meet the servers now, if any steps have been taken since the last time."""
-        if work := self._cadence.finish():
+        if work := self._local_steps.finish():
             await work()

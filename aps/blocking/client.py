@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from aps import client
 from aps.base.errors import UsageError
-from aps.blocking.facade import Facade
-from aps.clientside import orders as controller
-from aps.clientside.binding import Work
-from aps.protocol.frames import ASSIGN, GRAD
+from aps.blocking.facade import Call, Facade
+from aps.clientside import orders
+from aps.clientside.binding import Binding, Work
+from aps.clientside.participant import Participant
 from aps.spec.algorithms import Algorithm
 from aps.spec.plan import Order, Plan
-from aps.stepper import cadence
+from aps.stepper import local_steps_for
 
 
 class Client(Facade):
@@ -23,8 +23,11 @@ class Client(Facade):
     """
 
     def __init__(self, param: Any, grad: Any = None, **options: Any) -> None:
-        super().__init__(inner := client.Client(param, grad, **options))
-        self._binding = inner._binding
+        super().__init__(self._make_inner(param, grad, **options))
+
+    @property
+    def _binding(self) -> Binding:
+        return cast(client.Client, self._inner)._binding
 
     @property
     def version(self) -> int:
@@ -35,10 +38,10 @@ class Client(Facade):
         return self._binding.staleness
 
     def send_grad(self) -> None:
-        self._queue(self._binding.push(GRAD))
+        self._queue(self._binding.push())
 
     def send_param(self) -> None:
-        self._queue(self._binding.push(ASSIGN))
+        self._queue(self._binding.assign())
 
     def recv_param(self) -> None:
         self._queue(self._binding.pull())
@@ -68,7 +71,13 @@ class Client(Facade):
         self._call(partial(self._binding.configure, pattern, hyper))
 
     def controller(self, plan: Plan) -> "Controller":
-        return Controller(self, self._call(partial(controller.Controller.join, self._member, plan)))
+        return Controller(
+            self._call, self._call(partial(orders.Controller.join, self._member, plan))
+        )
+
+    def _make_inner(self, param: Any, grad: Any, /, **options: Any) -> Participant:
+        """The client with `await` that this one wraps. An adapter makes its own."""
+        return client.Client(param, grad, **options)
 
     def _starter(self) -> Work[None]:
         return self._binding.start()
@@ -77,8 +86,8 @@ class Client(Facade):
 class Controller:
     """`for order in controller`."""
 
-    def __init__(self, owner: Client, inner: controller.Controller) -> None:
-        self._call, self._inner = owner._call, inner
+    def __init__(self, call: Call, inner: orders.Controller) -> None:
+        self._call, self._inner = call, inner
 
     @property
     def batches_per_second(self) -> float:
@@ -103,13 +112,13 @@ class Stepper:
     def __init__(self, client: Client, algorithm: Algorithm) -> None:
         if not isinstance(client, Client):
             raise UsageError("this Stepper takes an aps.blocking.Client; there is aps.Stepper too")
-        self._call, self._cadence = client._call, cadence(client._binding, algorithm)
+        self._call, self._local_steps = client._call, local_steps_for(client._binding, algorithm)
 
     def step(self) -> bool:
-        if work := self._cadence.step():
+        if work := self._local_steps.step():
             self._call(work)
-        return self._cadence.met
+        return self._local_steps.met
 
     def finish(self) -> None:
-        if work := self._cadence.finish():
+        if work := self._local_steps.finish():
             self._call(work)

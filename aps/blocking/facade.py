@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from aps.base.failures import raise_or_log
 from aps.base.loops import LoopThread
@@ -12,7 +12,19 @@ from aps.clientside.participant import Participant
 T = TypeVar("T")
 
 
+class Call(Protocol):
+    """Runs work on the client's loop, and waits for its result."""
+
+    def __call__(self, work: Work[T], /) -> T: ...
+
+
 class Facade:
+    """Runs a `Participant` on a loop of its own, for callers that don't `await`.
+
+    The blocking client and store extend it. The thread lives from `start` until `stop`. Calls reach
+    the loop in the order that they were made, whether they wait (`_call`) or not (`_queue`).
+    """
+
     def __init__(self, inner: Participant) -> None:
         self._inner, self._member = inner, inner._member
         self._thread: LoopThread | None = None

@@ -20,10 +20,12 @@ class KVStore(Facade):
     """
 
     def __init__(self, **options: Any) -> None:
-        self._wrap(store.KVStore(**options))
+        self._store = self._make_store(**options)
+        self._keys = self._store._keys
+        super().__init__(self._store)
 
     def init(self, key: Any, value: Any, optimizer: Optimizer | None = None) -> None:
-        self._call(self._ring.init(key, value, optimizer))
+        self._call(self._keys.init(key, value, optimizer))
 
     def init_rows(
         self, key: Any, shape: Sequence[int], optimizer: Optimizer | None = None, **options: Any
@@ -34,28 +36,28 @@ class KVStore(Facade):
         self._call(partial(self._store.set_optimizer, optimizer))
 
     def push(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> None:
-        self._queue(self._ring.call(self._ring.writes(GRAD, key, value, rows), priority))
+        self._queue(self._keys.call(self._keys.writes(GRAD, key, value, rows), priority))
 
     def assign(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> None:
-        self._complete(self._ring.call(self._ring.writes(ASSIGN, key, value, rows), priority))
+        self._complete(self._keys.call(self._keys.writes(ASSIGN, key, value, rows), priority))
 
     def pull(self, key: Any, out: Any = None, *, rows: Any = None, priority: int = 0) -> Any:
-        pull = self._ring.call(self._ring.pulls(key, out, rows), priority, as_list=several(key))
+        pull = self._keys.call(self._keys.pulls(key, out, rows), priority, as_list=several(key))
         return self._complete(pull) if out is None else self._queue(pull)
 
     def pushpull(
         self, key: Any, value: Any, out: Any = None, *, rows: Any = None, priority: int = 0
     ) -> None:
-        self._queue(self._ring.call(self._ring.both(key, value, out, rows), priority))
+        self._queue(self._keys.call(self._keys.both(key, value, out, rows), priority))
 
     def broadcast(self, key: Any, value: Any, out: Any, *, priority: int = 0) -> None:
-        pull = self._ring.call(self._ring.pulls(key, out), priority)
+        pull = self._keys.call(self._keys.pulls(key, out), priority)
         self.init(key, value)
         self._complete(pull)
 
-    def _wrap(self, inner: store.KVStore) -> None:
-        super().__init__(inner)
-        self._store, self._ring = inner, inner._ring
+    def _make_store(self, /, **options: Any) -> store.KVStore:
+        """The store with `await` that this one wraps. A subclass may make another kind."""
+        return store.KVStore(**options)
 
     def _complete(self, put: Callable[[], Operation]) -> Any:
         async def work() -> Any:

@@ -1,28 +1,27 @@
 """A client's arrays, bound to its table.
 
-A transfer has two halves. The first looks at the arrays, so it runs on the caller's thread, where
+A call has two halves. The first looks at the arrays, so it runs on the caller's thread, where
 its GPU stream is current and its mistakes belong. It returns the second, which runs on the loop.
 """
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Self, TypeVar
-
-from msgspec.structs import replace
+from typing import Any, TypeVar
 
 from aps.arrays.buffer import Buffer
 from aps.base import limits
-from aps.base.errors import EvictedError, MismatchError, StoppedError, UsageError
+from aps.base.errors import EvictedError, MismatchError, StoppedError, UsageError, fields, naming
 from aps.clientside import options, snapshots
-from aps.clientside.membership import Membership
 from aps.clientside.session import Session
-from aps.clientside.table import RemoteTable, attach
-from aps.clientside.transfer import Write
+from aps.clientside.table import RemoteTable
+from aps.clientside.table_set import TableSet
+from aps.clientside.writes_and_reads import Write
 from aps.coq import Operation
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD
 from aps.spec import rules
+from aps.spec.consistency import Consistency
 from aps.spec.rules import Optimizer
 
 T = TypeVar("T")
@@ -30,46 +29,68 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 class Binding:
+    """A `param`, and perhaps a `grad`, as the two ends of one table.
+
+    The flat clients and `LocalSteps` call it, and `ModelTable` extends it for adapters. Once it is
+    open, both buffers are in the table's order of tensors. Queued work keeps the buffers that it
+    was given, whatever the binding holds later.
+    """
+
     def __init__(
-        self, member: Membership, declaration: m.Declaration, param: Buffer, check_finite: bool
+        self,
+        tables: TableSet,
+        declaration: m.Declaration,
+        param: Buffer,
+        grad: Buffer | None,
+        check_finite: bool,
     ) -> None:
-        self.member, self.param = member, param
-        self.grad: Buffer | None = None
-        self.table: RemoteTable | None = None
-        self._declaration = declaration
-        self.check_finite = options.flag("check_finite", check_finite)
+        self.member, self.param, self.grad = tables.member, param, grad
+        self.check_finite = check_finite
+        self._handle, self._declaration = tables.handle(declaration.name), declaration
         self._snapshotting = asyncio.Lock()
 
-    @classmethod
+    @staticmethod
     def of(
-        cls,
-        member: Membership,
-        param: Any,
-        grad: Any,
-        optimizer: Optimizer | None,
-        check_finite: bool,
-    ) -> Self:
-        """For the table that the member's group is named after."""
+        tables: TableSet, param: Any, grad: Any, optimizer: Optimizer | None, check_finite: bool
+    ) -> "Binding":
+        """For the table that the client's group is named after."""
+        member = tables.member
         name, patterns = member.options.group, rules.patterns(optimizer, member.options.workers)
         values = Buffer(param, "param", name)
-        binding = cls(member, m.Declaration(name, values.layout, patterns), values, check_finite)
-        binding.grad = None if grad is None else Buffer(grad, "grad", name, values.layout)
+        check_finite = options.flag("check_finite", check_finite)
+        gradients = None if grad is None else Buffer(grad, "grad", name, values.layout)
         if patterns:
-            rules.choose(patterns, values.layout.names)
-        return binding
+            with naming(table=name):
+                rules.choose(patterns, values.layout.names)
+        declaration = m.Declaration(name, values.layout, patterns)
+        return Binding(tables, declaration, values, gradients, check_finite)
 
     @property
     def version(self) -> int:
-        return min(self.table.versions) if self.table else 0
+        return self._handle.version
 
     @property
     def staleness(self) -> int:
-        return self.table.staleness if self.table else 0
+        return self._handle.staleness
+
+    @property
+    def mode(self) -> Consistency:
+        return self._latest.mode
+
+    @property
+    def blocks(self) -> int:
+        return self._latest.blocks
 
     @property
     def rules(self) -> m.Patterns:
         """Those that this client was given."""
         return self._declaration.rules or {}
+
+    @property
+    def _latest(self) -> RemoteTable:
+        """The table as it was last opened. Its session may have ended."""
+        assert self._handle.remote
+        return self._handle.remote
 
     def reset(self, param: Any, grad: Any) -> None:
         table, layout = self.param.table, self.param.layout
@@ -82,8 +103,11 @@ class Binding:
         self.param = self.param.marked()
         return partial(self.member.start, self.open)
 
-    def push(self, kind: int) -> Callable[[], Operation]:
-        return partial(self._push, kind, self._source(kind))
+    def push(self) -> Callable[[], Operation]:
+        return partial(self._push, GRAD, self._source(GRAD))
+
+    def assign(self) -> Callable[[], Operation]:
+        return partial(self._push, ASSIGN, self._source(ASSIGN))
 
     def pull(self) -> Callable[[], Operation]:
         return partial(self._pull, self.target())
@@ -115,49 +139,51 @@ class Binding:
         self.param = self.param.marked()
         return self.param
 
+    def live(self) -> RemoteTable:
+        return self._handle.live()
+
     async def push_and_pull(self, source: Buffer, target: Buffer) -> None:
-        table = self.live()
+        table = self._handle.live()
         operation = table.begin(2)
         table.push(operation, GRAD, source, check_finite=self.check_finite)
         table.pull(operation, target)
-        await self._finish(operation)
+        await table.finish(operation)
 
     async def configure(self, pattern: str, hyper: dict[str, Any]) -> None:
         self.member.require_worker("configure a table")
         changes = {name: rules.plain(name, value) for name, value in hyper.items()}
         if not changes:
             raise UsageError("configure() needs something to change, such as lr=0.01")
-        change = m.Configure(0, limits.name("pattern", pattern), changes)
+        pattern = limits.name("pattern", pattern)
         await self.member.wait()
-        table = self.live()
+        table = self._handle.live()
         await snapshots.change_after(table, -1)  # an open round is queued work too
-        await table.change(change)
+        await table.configure(pattern, changes)
 
     async def require_rules(self, rules: m.Patterns) -> m.Patterns:
-        """Give the table these rules, unless it has some of the same kinds. Returns the table's."""
-        table = self.live()
-        await table.opened()
-        return (await attach(table.session, replace(self._declaration, rules=rules))).rules or {}
+        return await self._handle.require_rules(rules)
 
-    async def open(self, session: Session, first: Work[None] | None = None) -> None:
-        """Initialise the table or pull it. The initialiser does `first` while the others wait."""
+    async def open(self, session: Session, before_ready: Work[None] | None = None) -> None:
+        """Make the table from `param`, or pull it. Its maker does `before_ready` first."""
         try:
-            attached = await attach(session, self._declaration)
+            made = await self._handle.declare(
+                session, self._declaration, self.param.arranged, before_ready
+            )
         except MismatchError as error:
-            if restored := session.monitor.founding.restored:
-                hint = f"the job was restored from checkpoint {restored}; for a new job, use a new"
-                raise MismatchError(f"{error} ({hint} --checkpoint-dir)") from None
+            restored = session.restored_from
+            hint = (
+                f" (the job was restored from checkpoint {restored}; for a new job, use a new"
+                " --checkpoint-dir)"
+            )
+            if restored and not str(error).endswith(hint):  # `before_ready` may have added it
+                raise MismatchError(f"{error}{hint}", **fields(error)) from None
             raise
+        table = self._latest
         # The table's order of tensors is its first worker's.
-        self.param = self.param.arranged(attached.layout)
-        self.grad = self.grad and self.grad.arranged(attached.layout)
-        self.table = table = RemoteTable(session, attached)
-        table.open(attached.table)
-        if attached.initialise:
-            if first:
-                await first()
-            await table.initialise(self.param)
-            table.mirror = self.param
+        self.param = self.param.arranged(table.layout)
+        self.grad = self.grad and self.grad.arranged(table.layout)
+        if made:
+            table.note_pulled(self.param)
         else:
             table.pull(operation := table.begin(), self.param, exact=True)
             await operation
@@ -173,60 +199,42 @@ class Binding:
         return self.grad
 
     def _push(self, kind: int, source: Buffer) -> Operation:
-        table = self.live()
+        table = self._handle.live()
         table.push(operation := table.begin(), kind, source, check_finite=self.check_finite)
         return operation
 
     def _pull(self, target: Buffer) -> Operation:
-        table = self.live()
+        table = self._handle.live()
         table.pull(operation := table.begin(), target)
         return operation
 
     async def _exchange(self, param: Buffer, alphas: tuple[float, float]) -> None:
-        table = self.live()
-        await table.change(m.Equip(0, "exchange"))
+        table = self._handle.live()
+        await table.equip("exchange")
         write = Write(EXCHANGE, param, table.paced, m.Terms(alphas=alphas))
         table.exchange(operation := table.begin(2), write, check_finite=self.check_finite)
-        await self._finish(operation)
+        await table.finish(operation)
 
     async def _average(self, param: Buffer, weight: float) -> None:
-        table = self.live()
-        await table.change(m.Equip(0, "average"))
-        table.session.paced = True
-        terms = m.Terms(weight=weight, rank=table.session.rank or 0)
+        table = self._handle.live()
+        await table.equip("average")
+        terms = m.Terms(weight=weight, rank=self.member.rank or 0)
         write = Write(GRAD, param, owed=True, terms=terms)
         table.write(operation := table.begin(2), write, check_finite=self.check_finite)
         table.pull(operation, param, exact=True)  # since it is what the next average is sent
-        await self._finish(operation)
+        await table.finish(operation)
 
     async def _snapshot(self, target: Buffer) -> int:
         async with self._snapshotting:
             await self.member.wait()
-            return await snapshots.snapshot(self.live(), target)
+            return await snapshots.snapshot(self._handle.live(), target)
 
     async def _newer(self, target: Buffer, version: int) -> int | None:
-        while not isinstance(self.member.session.ending, StoppedError):
+        while not self.member.stopped:
             try:
-                await snapshots.change_after(self.live(), version)
+                await snapshots.change_after(self._handle.live(), version)
                 if (found := await self._snapshot(target)) > version:
                     return found
             except (EvictedError, StoppedError):
                 continue
         return None
-
-    async def _finish(self, operation: Operation) -> None:
-        """Wait for all queued work, of which this is the last."""
-        try:
-            await self.member.session.queue.wait()
-        except asyncio.CancelledError:
-            operation.cancel()
-            raise
-        if operation.error:  # another task's wait has raised it too
-            raise operation.error
-
-    def live(self) -> RemoteTable:
-        session = self.member.live()
-        assert self.table
-        if self.table.session is not session:
-            self.table = self.table.moved_to(session, self._declaration)
-        return self.table

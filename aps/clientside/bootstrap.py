@@ -10,12 +10,12 @@ from aps.protocol import messages as m
 from aps.protocol.job import in_one_place, mismatch, require_same, restarted
 from aps.transport.channel import Channel
 
-Job = tuple[m.ServerId, ...]
+Servers = tuple[m.ServerId, ...]  # a job's, in order
 
 
 async def found(
-    channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
-) -> tuple[Job, m.Founding]:
+    channels: Sequence[Channel], known: Servers, identity: int, *, discovered: bool
+) -> tuple[Servers, m.Founding]:
     """A client that has been in a job brings its servers and its identity, and joins no other."""
     job = tuple(m.ServerId(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
     _require_distinct(job)
@@ -40,7 +40,7 @@ async def found(
 
 
 async def _bind(
-    channels: Sequence[Channel], job: Job, founding: m.Founding, *, fresh: bool
+    channels: Sequence[Channel], job: Servers, founding: m.Founding, *, fresh: bool
 ) -> m.Founding:
     async def request(founding: m.Founding) -> m.Bind:
         numbers = founding.restored, founding.mended_from
@@ -124,7 +124,7 @@ def _listed(faults: dict[int, str]) -> str:
     return "; ".join(f"checkpoint {number} can't be used ({fault})" for number, fault in ordered)
 
 
-def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
+def _restarted_in_place(survivor: Channel, job: Servers, discovered: bool) -> bool:
     """Does the list differ from its job only by restarts? Any other is the client's mistake."""
     before = survivor.welcome.job
     return len(before) == len(job) and all(
@@ -134,7 +134,7 @@ def _restarted_in_place(survivor: Channel, job: Job, discovered: bool) -> bool:
     )
 
 
-async def _require_replaced_gone(survivor: Channel, job: Job, discovered: bool) -> None:
+async def _require_replaced_gone(survivor: Channel, job: Servers, discovered: bool) -> None:
     """A healthy job must not go back to a checkpoint for an empty server that poses as its own."""
     before = survivor.welcome.job
     try:
@@ -148,11 +148,11 @@ async def _require_replaced_gone(survivor: Channel, job: Job, discovered: bool) 
         ) from None
 
 
-def _instances(job: Job) -> list[int]:
+def _instances(job: Servers) -> list[int]:
     return [server.instance for server in job]
 
 
-def _require_distinct(job: Job) -> None:
+def _require_distinct(job: Servers) -> None:
     named: dict[int, m.ServerId] = {}
     for server in job:
         if (twin := named.setdefault(server.instance, server)) is not server:

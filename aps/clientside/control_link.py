@@ -25,7 +25,12 @@ Met = TypeVar("Met", m.Done, m.Told)
 
 
 class ControlLink:
-    """Other threads may read its attributes, add to `metrics` and set `failure`."""
+    """A session's requests and heartbeats, over one channel to each server. The first is the lead.
+
+    Only `Session` calls it. Its coroutines and `close` run on the session's control thread. Any
+    thread may read its attributes, and call `report` and `note_failure`. It calls `on_failure` at
+    most once, and `error` is set before that.
+    """
 
     def __init__(
         self,
@@ -41,9 +46,9 @@ class ControlLink:
         self.joined: m.Joined | None = None
         self.workers = options.workers
         self.gathered = False  # at some time, no expected worker was missing
-        self.metrics: dict[str, float] = previous.metrics if previous else {}
+        self._metrics: dict[str, float] = previous._metrics if previous else {}
         self.error: ApsError | None = None
-        self.failure: BaseException | None = None  # that the worker is leaving for
+        self._failure: BaseException | None = None  # that the worker is leaving for
         self._meter = meter
         self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
         self._discovered = isinstance(options.where, Etcd)
@@ -63,7 +68,8 @@ class ControlLink:
         self.job, founding = await found(
             self._channels, known, identity, discovered=self._discovered
         )
-        if founding != self.founding and (founding.loss or (identity and founding.restored)):
+        went_back_while_joined = identity and founding.restored
+        if founding != self.founding and (founding.loss or went_back_while_joined):
             loss = founding.loss or "the writes after it are lost"
             log.warning("the job was restored from checkpoint %d: %s", founding.restored, loss)
         self.founding = founding
@@ -109,6 +115,16 @@ class ControlLink:
     async def leave(self) -> None:
         await self.ask(self._farewell(refused=False), m.Done)
 
+    def report(self, metrics: dict[str, float]) -> None:
+        """The latest value of each goes with every heartbeat."""
+        names = {*self._metrics, *metrics}
+        limits.at_most(len(names), limits.METRICS, "metrics", "report fewer")
+        self._metrics.update(metrics)
+
+    def note_failure(self, error: Exception) -> None:
+        """The lead is told of it when this worker leaves."""
+        self._failure = error
+
     def close(self, error: ApsError) -> None:
         if self.joined and (stream := self._channels[0].stream):
             refused = not isinstance(error, UnavailableError)
@@ -136,10 +152,10 @@ class ControlLink:
             ) from None
 
     def _heartbeat(self) -> m.Heartbeat:
-        return m.Heartbeat(self.metrics.copy(), self._meter.effort(), self._meter.take_latencies())
+        return m.Heartbeat(self._metrics.copy(), self._meter.effort(), self._meter.take_latencies())
 
     def _farewell(self, refused: bool) -> m.Leave:
-        text = repr(self.failure)[: limits.NAME_LENGTH] if self.failure else None
+        text = repr(self._failure)[: limits.NAME_LENGTH] if self._failure else None
         return m.Leave(refused, text, self._heartbeat())
 
     def _hear_lead(self, notice: m.Message) -> None:
@@ -161,7 +177,7 @@ class ControlLink:
 
     def _fail(self, error: ApsError) -> None:
         if not self.error:
-            self.failure = None if isinstance(error, StoppedError) else error
+            self._failure = None if isinstance(error, StoppedError) else error
             self.close(error)
             self._on_failure(error)
 
@@ -176,4 +192,5 @@ def latest_rounds(places: list[dict[int, int]], *, mid_step: bool) -> dict[int, 
     for table, passed in (pair for each in places for pair in each.items()):
         rounds[table] = max(rounds.get(table, 0), passed)
     step = max(rounds.values(), default=0)
-    return {t: step if mid_step and passed == step - 1 else passed for t, passed in rounds.items()}
+    unpushed = [table for table, passed in rounds.items() if mid_step and passed == step - 1]
+    return rounds | dict.fromkeys(unpushed, step)

@@ -1,4 +1,4 @@
-"""A client's data connection to one server. It routes each frame to its table's lane."""
+"""A client's data connection to one server. It routes each frame to its table's transfer."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -24,6 +24,12 @@ class Route(Protocol):
 
 
 class DataLink(Lasting):
+    """Carries the blocks of all a session's tables to and from one server.
+
+    `Session` opens and closes it, and each table's `Transfer` adds itself as a route. Every route
+    is told of a new stream before any frame arrives on it.
+    """
+
     def __init__(
         self,
         place: Place,
@@ -35,7 +41,7 @@ class DataLink(Lasting):
     ) -> None:
         super().__init__(place, access, Hello("data", session), timeout, on_failure)
         self.writable = Signal(queue)  # there is a stream, with room in it
-        self.arriving: Route | None = None  # whose block is part of the way in
+        self._arriving: Route | None = None  # whose block is part of the way in
         self._queue = queue
         self._routes: dict[int, Route] = {}
 
@@ -49,17 +55,22 @@ class DataLink(Lasting):
             self.stream.write(pack(OPEN, 0, table, 0, 0, 0, 0))
             self.stream.flush()
 
+    def discard_arriving(self, route: Route) -> None:
+        """If a block for this route is part of the way in, let no more of it land."""
+        if self._arriving is route and self.stream:
+            self.stream.parser.discard()
+
     def landing(self, header: Header) -> list[memoryview]:
         kind, _, table, ticket, block, length, _ = header
         if kind != DATA:
             return super().landing(header)
-        self.arriving = self._route(table)
-        return self.arriving.landing(ticket, block, length)
+        self._arriving = self._route(table)
+        return self._arriving.landing(ticket, block, length)
 
     def on_frame(self, header: Header) -> None:
         kind, credit, table, sequence, block, _, value = header
-        if kind == DATA and (route := self.arriving):
-            self.arriving = None
+        if kind == DATA and (route := self._arriving):
+            self._arriving = None
             route.on_data(value)
         elif kind == ACK:
             self._route(table).on_ack(sequence, block, credit, value)
@@ -75,7 +86,7 @@ class DataLink(Lasting):
             super().on_message(number, body)
 
     def offer_room(self) -> None:
-        """Wake the most urgent lane that waits to send. It calls this in its turn."""
+        """Wake the most urgent transfer that waits to send. It calls this in its turn."""
         if self.stream and not self.stream.blocked:
             self.writable.fire_one()
 
@@ -84,7 +95,7 @@ class DataLink(Lasting):
         self._queue.run()
 
     def _resume(self, stream: Stream) -> None:
-        self.arriving = None
+        self._arriving = None
         for table, route in self._routes.items():
             route.on_new_stream()
             stream.write(pack(OPEN, 0, table, 0, 0, 0, 0))

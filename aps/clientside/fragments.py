@@ -14,7 +14,7 @@ from aps.clientside.binding import Binding, Work
 from aps.clientside.drift import Drift, Loan
 from aps.clientside.local_steps import LocalSteps
 from aps.clientside.table import RemoteTable
-from aps.clientside.transfer import Fragment, Write
+from aps.clientside.writes_and_reads import Fragment, Write
 from aps.coq import Operation
 from aps.protocol.frames import GRAD
 from aps.spec.algorithms import DiLoCo
@@ -26,19 +26,26 @@ class Flight(NamedTuple):
 
 
 class FragmentedSteps(LocalSteps):
+    """`LocalSteps` that sends one fragment at a time. At most one is on its way."""
+
     _drift: Drift
 
     def __init__(self, binding: Binding, algorithm: DiLoCo) -> None:
         super().__init__(binding, algorithm)
-        assert binding.table
-        self._fragments = min(algorithm.fragments, binding.table.blocks)
+        self._fragments = min(algorithm.fragments, binding.blocks)
         self._flight: Flight | None = None
-        self._turn = 0
-        self._aligned: object = None  # as of when `_turn` counts this worker's rounds
+        self._turn = 0  # which fragment goes next, modulo their number
+        # The session's id, barriers and orders when `_turn` was last set to this worker's round.
+        # A change in any of them may have moved the worker to another round.
+        self._aligned: tuple[int, int, int] | None = None
 
     @property
     def met(self) -> bool:
-        return self._steps * self._fragments % self._algorithm.every < self._fragments
+        """The fragments' turns are spread evenly over `every` steps. Did one fall due?"""
+        every, fragments = self._algorithm.every, self._fragments
+        turns_due = self._steps * fragments // every
+        turns_due_before = (self._steps - 1) * fragments // every
+        return turns_due > turns_due_before
 
     @property
     def travelling(self) -> bool:
@@ -75,7 +82,8 @@ class FragmentedSteps(LocalSteps):
     async def _next_turn(self, table: RemoteTable) -> int:
         """Workers in rounds must send the same fragment, whenever they have joined."""
         session = table.session
-        if table.paced and self._aligned != (now := (session.id, session.barriers, session.orders)):
+        now = session.id, session.barriers, session.orders
+        if table.paced and self._aligned != now:
             self._turn, self._aligned = await table.rounds_passed(), now
         self._turn += 1
         return self._turn - 1

@@ -16,14 +16,20 @@ log = logging.getLogger("aps")
 
 
 class LocalSteps:
-    """Like `Binding`'s, each method returns what the loop is to do."""
+    """Counts a worker's local steps on one table, and says when and how to meet the servers.
+
+    The steppers and the adapters call `step` after each update. Like `Binding`'s, each method runs
+    on the caller's thread, and returns what the loop is to do. Every step is in one meeting.
+    """
 
     def __init__(self, binding: Binding, algorithm: Algorithm) -> None:
-        binding.member.require_worker("train")
+        self._member = binding.member
+        self._member.require_worker("train")
         param = binding.target()
         self._binding, self._algorithm = binding, algorithm
         self._steps = 0  # since the last meeting
-        self._rules = _rules(binding, algorithm)  # until the table is known to have them
+        # What the table must do with local updates, until it is known to have those rules
+        self._rules = _rules(binding, algorithm, self._member.options.workers)
         backward = isinstance(algorithm, DiLoCo)  # a gradient points against the way taken
         self._drift = Drift(param, backward=backward) if self._rules else None
 
@@ -44,7 +50,7 @@ class LocalSteps:
         binding = self._binding
         match self._algorithm:
             case EASGD(alpha=alpha):
-                workers = max(binding.member.session.monitor.workers, 1)
+                workers = max(self._member.workers, 1)
                 return binding.exchange(0.9 / workers if alpha is None else alpha, None)
             case Averaging():
                 return binding.average(steps)
@@ -82,13 +88,11 @@ def _notice_others(found: Patterns, wanted: Patterns, param: Buffer) -> None:
             break
 
 
-def _rules(binding: Binding, algorithm: Algorithm) -> Patterns | None:
+def _rules(binding: Binding, algorithm: Algorithm, workers: int) -> Patterns | None:
     """What the table must do with local updates, if the algorithm sends those."""
-    given, workers = binding.rules, binding.member.options.workers
+    given = binding.rules
     if isinstance(algorithm, DiLoCo):
-        wanted = patterns(
-            outer_rule(algorithm, binding.table.mode if binding.table else None), workers
-        )
+        wanted = patterns(outer_rule(algorithm, binding.mode), workers)
         if given and algorithm.outer and given != wanted:
             raise UsageError("the client's optimizer= and DiLoCo's outer= differ; give only one")
         return given or wanted

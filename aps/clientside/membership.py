@@ -1,13 +1,17 @@
 """A client's life in a job, from `start` to `stop`: one queue, and one session after another."""
 
+import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from aps.base import limits
-from aps.base.errors import ApsError, EvictedError, UnavailableError, UsageError
+from aps.base.access import Access
+from aps.base.address import Address
+from aps.base.errors import ApsError, EvictedError, StoppedError, UnavailableError, UsageError
 from aps.base.machine import allow_many_connections
 from aps.clientside.admin import stop_job
 from aps.clientside.options import Options
@@ -28,6 +32,13 @@ def _never(error: Exception) -> bool:
 
 
 class Membership:
+    """One client's place in a job, which outlasts its sessions.
+
+    Every client, store and adapter has one, and gets sessions from it. At most one session is
+    unended at a time. All share one queue, and a new one begins only when work needs it. `live`,
+    `checkpoint`, `abandon` and the coroutines run on the client's loop; the rest, on any thread.
+    """
+
     def __init__(self, options: Options) -> None:
         allow_many_connections()
         self.options = options
@@ -42,7 +53,26 @@ class Membership:
             raise UsageError("this client hasn't started; use it in a `with`, or start() it")
         return self._session
 
+    @property
+    def rank(self) -> int | None:
+        return self.session.rank
+
+    @property
+    def workers(self) -> int:
+        return self.session.workers
+
+    @property
+    def connected(self) -> bool:
+        """Is the latest session still going?"""
+        return not self.session.over
+
+    @property
+    def stopped(self) -> bool:
+        """Were the job's servers stopped on purpose?"""
+        return isinstance(self.session.ending, StoppedError)
+
     def running(self) -> Session:
+        """The latest session, if this process has started the client and not stopped it."""
         if self._process != os.getpid() and self.session:
             if self._process:
                 raise UsageError("this client belongs to the parent process; make a new one here")
@@ -53,6 +83,7 @@ class Membership:
         """The session, or if that has ended a new one, which takes work while it opens."""
         session = self.session
         if session.over:
+            session.end_if_failed()
             self.running()
             session = self._session = Session(
                 self.options, self._directory.places, session.queue, session
@@ -67,6 +98,11 @@ class Membership:
     def require_idle(self) -> None:
         if self._process:
             raise UsageError("this client has already started")
+
+    def use_own_server(self, address: Address, access: Access) -> None:
+        """Join as the only worker of a server whose address wasn't known until it started."""
+        self.require_idle()
+        self.options = dataclasses.replace(self.options, where=(address,), access=access, rank=0)
 
     async def start(self, begin: Callable[[Session], Awaitable[None]]) -> None:
         """Open a session and `begin` in it, again if the job evicts it meanwhile."""
@@ -84,7 +120,7 @@ class Membership:
                 self._process = os.getpid()
             except BaseException as error:
                 if self._session and isinstance(error, Exception):
-                    self._session.monitor.failure = error
+                    self._session.note_failure(error)
                 self.abandon(error if isinstance(error, ApsError) else None)
                 if not isinstance(error, EvictedError):
                     raise
@@ -106,10 +142,10 @@ class Membership:
     async def exit(self, error: BaseException | None) -> None:
         """Stop, as suits the way that a `with` block ended."""
         if self._session and isinstance(error, Exception):
-            self._session.monitor.failure = error
+            self._session.note_failure(error)
         if not error:
             await self.stop(shutdown=False)
-        elif isinstance(error, Exception) and not (self._process and self._may_wait_for_others()):
+        elif isinstance(error, Exception) and not self._may_wait_for_others():
             with contextlib.suppress(ApsError):  # it would hide the caller's own
                 await self.stop(shutdown=False, raises=_never)
         else:  # Ctrl-C, a cancellation, or work that may never end: wait for nothing
@@ -125,6 +161,12 @@ class Membership:
     async def wait(self) -> None:
         await self.running().queue.wait()
 
+    async def ping(self) -> int:
+        queue = self.running().queue
+        queue.run()
+        await asyncio.sleep(0)
+        return len(queue)
+
     async def barrier(self) -> None:
         self.require_worker("join a barrier")
         await self.wait()
@@ -136,10 +178,12 @@ class Membership:
         return session.queue.put_between(lambda: session.spawn(session.save()))
 
     def report(self, numbers: Mapping[str, Any]) -> None:
-        metrics = self.running().monitor.metrics
-        values = {limits.name("a metric", k): limits.real(k, v) for k, v in numbers.items()}
-        limits.at_most(len({*metrics, *values}), limits.METRICS, "metrics", "report fewer")
-        metrics.update(values)
+        session = self.running()
+        session.report({limits.name("a metric", k): limits.real(k, v) for k, v in numbers.items()})
+
+    def count_refusal(self) -> None:
+        """For an adapter that has found NaN or infinity itself, and so sent nothing."""
+        self.session.count_refusal()
 
     def _flush(self) -> None:
         for link in self._session.links if self._session else ():
@@ -152,11 +196,11 @@ class Membership:
                 link.stream.poll()
 
     def _may_wait_for_others(self) -> bool:
-        return self.session.paced and bool(len(self.session.queue))
+        return bool(self._process and self.session.paced and len(self.session.queue))
 
     async def _leave(self) -> None:
         with contextlib.suppress(UnavailableError):  # then it has as good as left
-            await self.session.call(self.session.monitor.leave())
+            await self.session.leave()
 
     async def _stop_servers(self) -> None:
         timeout = self.options.timeout

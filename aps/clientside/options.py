@@ -2,13 +2,12 @@
 
 import logging
 import os
-import socket
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from aps.base import limits
+from aps.base import limits, runtime
 from aps.base.access import Access
 from aps.base.address import Where, parse
 from aps.base.errors import UsageError
@@ -77,7 +76,8 @@ class Options:
                 )
         limits.at_most(limits.whole("workers", workers, 1), limits.SESSIONS, "workers", "use fewer")
         if name is None:
-            name = f"{socket.gethostname()}/{f'pid{os.getpid()}' if rank is None else rank}"
+            process = f"pid{os.getpid()}" if rank is None else rank
+            name = f"{runtime.current().hostname()}/{process}"
         return cls(
             where=(where := parse(address)),
             access=Access.of(where, token, tls),

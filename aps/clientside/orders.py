@@ -63,15 +63,9 @@ class Controller:
         if wish != "look":  # an order is done only when its writes are
             await self._member.wait()
         while True:
-            session = self._member.live()
             try:
-                await session.opened()
-                # Counted only once answered, so a call that was cancelled can be made again.
-                request = m.Consult(self._plan, wish, session.orders + 1)
-                with session.queue.meter.meeting:
-                    told = await session.call(session.monitor.meet(request, m.Told))
+                told = await self._member.live().consult(self._plan, wish)
             except EvictedError:  # its order has gone to another worker, so nothing is lost
                 continue
-            session.orders += wish == "next"
             self._rate = told.progress.batches_per_second
             return told

@@ -1,26 +1,31 @@
 """The calls that a client and a key-value store have in common."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn, Self
 
 from aps.base.errors import UsageError
 from aps.clientside.membership import Membership
+from aps.clientside.options import Options
+from aps.clientside.table_set import TableSet
 from aps.coq import Operation
 
 
 class Participant(ABC):
-    _member: Membership
+    """One member of a job, with its tables. `aps.blocking` wraps any of its subclasses."""
+
+    def __init__(self, options: Options) -> None:
+        self._member = Membership(options)
+        self._tables = TableSet(self._member)
 
     @property
     def rank(self) -> int | None:
         """This worker's number among its table's, from 0. A reader has none."""
-        return self._member.session.rank
+        return self._member.rank
 
     @property
     def num_workers(self) -> int:
         """The table's live workers, and those that are expected but have yet to join."""
-        return self._member.session.monitor.workers
+        return self._member.workers
 
     @abstractmethod
     async def start(self) -> None: ...
@@ -31,14 +36,11 @@ class Participant(ABC):
 
     async def wait(self) -> None:
         """Until the queue is empty, and all arrays are free. Raises the first failure."""
-        await self._member.running().queue.wait()
+        await self._member.wait()
 
     async def ping(self) -> int:
         """Let queued work advance, without waiting for it. Returns how many transfers are left."""
-        queue = self._member.running().queue
-        queue.run()
-        await asyncio.sleep(0)
-        return len(queue)
+        return await self._member.ping()
 
     async def barrier(self) -> None:
         """Finish queued work, and wait until the table's other workers have done the same."""

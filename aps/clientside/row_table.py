@@ -15,39 +15,46 @@ from aps.base.errors import NonFiniteError
 from aps.clientside.row_transfer import Batch, RowRead, RowTransfer, RowWrite
 from aps.clientside.table import RemoteTable
 from aps.clientside.transfer import Transfer
-from aps.coq import Job, Operation
+from aps.coq import Operation, QueuedCoroutine
 from aps.protocol import messages as m
 from aps.protocol.frames import GRAD
 
 
 class RemoteRows(RemoteTable):
-    """Its `Buffer`s each have one tensor, with a row for each id."""
+    """A `RemoteTable` that is written and pulled by row, for the key-value store.
 
-    lane = RowTransfer
-    _filled: tuple[Job, ...] = ()  # the end of the last pull, whose array a write may be from
+    Its `Buffer`s each have one tensor, with a row for each id. A repeated id travels once.
+    """
+
+    _transfer_type = RowTransfer
+    _filled: tuple[
+        QueuedCoroutine, ...
+    ] = ()  # the end of the last pull, whose array a write may be from
 
     async def fill(self) -> None:
         """Have the servers give every row its first values, and then open the table to others."""
-        monitor = self.session.monitor
-        await self.session.call(monitor.ask_all(m.Fill(self.id)))
-        await self.session.call(monitor.decide(m.Initialised(self.id)))
+        await self.session.ask_all(m.Fill(self.id))
+        await self.session.decide(m.Initialised(self.id))
 
     def write_rows(self, operation: Operation, ids: Ids, write: RowWrite, check: bool) -> None:
-        self._queue.meter.writes[self._attached.table] += 1
+        self._write_counts[self.attached.table] += 1
         sort = self._when_settled(write.source, partial(self._sort, ids, write, check))
-        earlier = [*self._filled, *(job for lane in self._lanes for job in lane.tail)]
+        earlier = [
+            *self._filled,
+            *(queued for transfer in self._transfers for queued in transfer.tail),
+        ]
         gate = (self._queue.put(sort, operation, earlier),)
-        for lane in self._lanes:
-            lane.queue_write(operation, write, gate)
+        for transfer in self._transfers:
+            transfer.queue_write(operation, write, gate)
 
     def pull_rows(self, operation: Operation, ids: Ids, target: Buffer) -> None:
         distinct, layout = self._distinct(ids), self.layout
         found = np.empty((distinct.size, layout.width), layout.element)
         read = RowRead(target, batches=self._batches(distinct, found))
-        for lane in self._lanes:
-            lane.queue_read(operation, read, ())
+        for transfer in self._transfers:
+            transfer.queue_read(operation, read, ())
         spread = self._when_settled(target, partial(_spread, read, distinct, found))
-        earlier = [*self._filled, *(lane.tail[-1] for lane in self._lanes)]
+        earlier = [*self._filled, *(transfer.tail[-1] for transfer in self._transfers)]
         self._filled = (self._queue.put(spread, operation, earlier),)
         operation.on_cancel.append(partial(self._cancel, read))
 
@@ -74,14 +81,12 @@ class RemoteRows(RemoteTable):
 
     def _batches(self, distinct: Distinct, values: NDArray[Any]) -> dict[Transfer, list[Batch]]:
         batches = {}
-        for lane, (rows, start) in zip(self._lanes, distinct.by_server(), strict=False):
-            ours, count = (
-                values[start : start + rows.size],
-                -(-rows.size // self.layout.rows_per_block),
-            )
+        for transfer, (rows, start) in zip(self._transfers, distinct.by_server(), strict=False):
+            ours = values[start : start + rows.size]
+            count = math.ceil(rows.size / self.layout.rows_per_block)
             stride = math.ceil(rows.size / count) if count else 1  # blocks of like size
             spans = (slice(at, at + stride) for at in range(0, rows.size, stride))
-            batches[lane] = [(rows[span], ours[span]) for span in spans]
+            batches[transfer] = [(rows[span], ours[span]) for span in spans]
         return batches
 
 

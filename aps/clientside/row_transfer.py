@@ -1,5 +1,6 @@
-"""A lane to a shard of rows. Its transfers have as many blocks as their rows need."""
+"""Writes to and reads from a shard of rows. Each has as many blocks as their rows need."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,8 @@ from numpy.typing import NDArray
 
 from aps.base.errors import ProtocolError
 from aps.base.limits import WINDOW
-from aps.clientside.transfer import Read, Transfer, Write
+from aps.clientside.transfer import Transfer
+from aps.clientside.writes_and_reads import Read, Write
 from aps.protocol import frames
 from aps.protocol.frames import MORE, SKIP, pack
 from aps.transport.stream import Stream
@@ -27,7 +29,9 @@ class RowRead(Read):
 
 
 class RowTransfer(Transfer):
-    _landing: list[Batch]
+    """A `Transfer` whose blocks are batches of rows. A read asks for each batch by its ids."""
+
+    _landing: Sequence[Batch] = ()  # of the read that is under way
 
     def _blocks(self, write: Write) -> int:
         assert isinstance(write, RowWrite)
@@ -58,7 +62,8 @@ class RowTransfer(Transfer):
                 continue
             if link.stream is not asked:
                 asked, ahead = link.stream, self._pulled
-            for block in range(ahead, ahead := min(self._pulled + WINDOW, len(batches))):
+            unasked, ahead = ahead, min(self._pulled + WINDOW, len(batches))
+            for block in range(unasked, ahead):
                 rows, where = _bytes(batches[block][0]), (self.table, self._sequence, block)
                 asked.write(frames.pull_rows(*where, priority, self._ticket, len(rows)), rows)
             await self._arrived

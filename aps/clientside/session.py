@@ -1,4 +1,4 @@
-"""One membership of a job: a link to each server, and the monitor's thread.
+"""One membership of a job: a data link to each server, and a control link on a thread.
 
 A session rides out lost connections. Anything worse ends it, along with all its queued work.
 """
@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -21,11 +21,21 @@ from aps.clientside.data_link import DataLink
 from aps.clientside.options import Options
 from aps.coq import CoQueue
 from aps.protocol import messages as m
+from aps.spec.consistency import Consistency
+from aps.spec.plan import Plan
 
 T = TypeVar("T")
+M = TypeVar("M", bound=m.Message)
 
 
 class Session:
+    """All that a client says to a job, from one join until it leaves or is evicted.
+
+    `Membership` makes one after another, and tables and the controller send requests through it.
+    Its methods run on the client's loop, but any thread may read its properties. It ends once, and
+    then every queued transfer, and every request under way or made later, fails with that error.
+    """
+
     def __init__(
         self,
         options: Options,
@@ -34,7 +44,7 @@ class Session:
         previous: "Session | None" = None,
     ) -> None:
         self.id = runtime.current().random_id() | 1
-        self.options, self.queue = options, queue
+        self.options, self.queue, self._meter = options, queue, queue.meter
         self.barriers = 0  # that this worker has passed
         self.orders = 0  # that it has had from a controller
         self.paced = False  # it may be waiting for other workers
@@ -42,9 +52,9 @@ class Session:
         self.links = [
             DataLink(place, access, self.id, options.timeout, queue, self.end) for place in places
         ]
-        last = previous.monitor if previous else None
-        self.monitor: ControlLink = ControlLink(
-            options, self.id, places, last, queue.meter, self._end_from_thread
+        last = previous._control if previous else None
+        self._control: ControlLink = ControlLink(
+            options, self.id, places, last, self._meter, self._end_from_thread
         )
         self._join = m.Join(
             options.name,
@@ -56,23 +66,38 @@ class Session:
         )
         if previous:
             self._join = previous._rejoin()
-            queue.meter.refused = 0  # the lead has counted those
+            self._meter.forget_refusals()  # the lead has counted those
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[ApsError] = self._loop.create_future()
         self._opened = asyncio.Event()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: dict[asyncio.Task[Any], None] = {}
         self._thread = LoopThread("aps-control")
 
     @property
     def over(self) -> bool:
-        # The monitor's news may be waiting for a loop that has been too busy to take it.
-        if self.monitor.error:
-            self.end(self.monitor.error)
-        return self._ended.done()
+        """It has ended, or its control link has failed and it is about to end."""
+        return self._ended.done() or self._control.error is not None
 
     @property
     def ending(self) -> ApsError | None:
-        return self._ended.result() if self.over else None
+        """Why it is over, if it is."""
+        return self._ended.result() if self._ended.done() else self._control.error
+
+    @property
+    def workers(self) -> int:
+        """The group's live workers, and those that have yet to join."""
+        return self._control.workers
+
+    @property
+    def consistency(self) -> Consistency | None:
+        """The group's, once the session is open."""
+        assert self._control.joined
+        return self._control.joined.consistency
+
+    @property
+    def restored_from(self) -> int:
+        """The checkpoint that the job began at or went back to, or else 0."""
+        return self._control.founding.restored
 
     @property
     def epochs(self) -> list[int]:
@@ -81,7 +106,7 @@ class Session:
 
     @property
     def rank(self) -> int | None:
-        return self.monitor.joined.rank if self.monitor.joined else self._join.rank
+        return self._control.joined.rank if self._control.joined else self._join.rank
 
     def require_unended(self) -> None:
         """Its end aborts what is queued, so work that came later would wait for ever."""
@@ -89,10 +114,11 @@ class Session:
             raise self._ended.result()
 
     async def open(self) -> None:
-        await self.call(self.monitor.join(self._join))
-        assert self.monitor.joined
-        self.barriers, self.paced = self.monitor.joined.barriers, self.monitor.joined.paced
-        servers = zip(self.links, self.monitor.job, strict=True)
+        await self._call(self._control.join(self._join))
+        joined = self._control.joined
+        assert joined
+        self.barriers, self.paced = joined.barriers, joined.paced
+        servers = zip(self.links, self._control.job, strict=True)
         await self.unless_ended(everyone(link.open(server.instance) for link, server in servers))
         self._opened.set()
 
@@ -111,8 +137,8 @@ class Session:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run `work` to its end, even if whoever wanted it has stopped waiting."""
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+        self._tasks[task := asyncio.create_task(work)] = None
+        task.add_done_callback(self._tasks.pop)
         task.add_done_callback(_log_any_bug)
         return task
 
@@ -124,15 +150,25 @@ class Session:
     async def change(self, change: m.Change) -> None:
         """Try a change on every server, and then have the lead make it."""
         await self.opened()
-        await self.call(self.monitor.ask_all(replace(change, trial=True)))
-        await self.call(self.monitor.decide(change))
+        await self.ask_all(replace(change, trial=True))
+        await self.decide(change)
+        if isinstance(change, m.Equip) and change.use == "average":
+            self.paced = True
 
-    async def call(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run one of the monitor's coroutines, on its thread."""
-        if self.over:
-            work.close()
-            raise self._ended.result()
-        return await self.unless_ended(asyncio.wrap_future(self._thread.submit(work)))
+    async def ask(self, request: m.Message, expected: type[M]) -> M:
+        """Ask the lead."""
+        return await self._call(self._control.ask(request, expected))
+
+    async def ask_all(self, request: m.Message) -> None:
+        await self._call(self._control.ask_all(request))
+
+    async def decide(self, request: m.Message) -> None:
+        """Ask the lead for a change, and wait until every shard has made it."""
+        await self._call(self._control.decide(request))
+
+    async def reach(self, event: int) -> None:
+        """Until every shard has applied this event of the lead's."""
+        await self._call(self._control.reach(event))
 
     async def unless_ended(self, work: Awaitable[T]) -> T:
         future = asyncio.ensure_future(work)
@@ -149,22 +185,54 @@ class Session:
         await self.opened()
         # Counted only once passed, so a call that was cancelled can be made again.
         number = self.barriers + 1
-        with self.queue.meter.meeting:
-            await self.call(self.monitor.meet(m.Barrier(number), m.Done))
+        with self._meter.meeting:
+            await self._call(self._control.meet(m.Barrier(number), m.Done))
         self.barriers = number
 
     async def save(self) -> int:
         """A checkpoint that holds this worker's writes, and the rounds that they are part of."""
         await self.opened()
-        tables = {table for link in self.links for table in link.tables} if self.paced else ()
-        for table in tables:
-            await self.call(self.monitor.ask_all(m.Watch(table)))
-        return (await self.call(self.monitor.ask(m.Save(), m.Saved))).checkpoint
+        if self.paced:
+            for table in sorted({table for link in self.links for table in link.tables}):
+                await self.ask_all(m.Watch(table))
+        return (await self.ask(m.Save(), m.Saved)).checkpoint
+
+    async def consult(self, plan: Plan, wish: Literal["look", "done", "next"]) -> m.Told:
+        """Ask the job's controller."""
+        await self.opened()
+        # Counted only once answered, so a call that was cancelled can be made again.
+        request = m.Consult(plan, wish, self.orders + 1)
+        with self._meter.meeting:
+            told = await self._call(self._control.meet(request, m.Told))
+        self.orders += wish == "next"
+        return told
 
     async def rounds_passed(self) -> int:
         """Where this worker has got to, and so the first round of a table that it makes now."""
         await self.opened()
-        return await self.call(self.monitor.furthest()) if self.paced else 0
+        return await self._call(self._control.furthest()) if self.paced else 0
+
+    async def rounds_passed_in(self, table: int) -> int:
+        """The most that this worker has passed on any of the table's shards."""
+        return max(rounds.get(table, 0) for rounds in await self._call(self._control.places()))
+
+    async def leave(self) -> None:
+        await self._call(self._control.leave())
+
+    def report(self, metrics: dict[str, float]) -> None:
+        self._control.report(metrics)
+
+    def note_failure(self, error: Exception) -> None:
+        """What this worker is leaving for, which the job's status will show."""
+        self._control.note_failure(error)
+
+    def count_refusal(self) -> None:
+        self._meter.count_refusal()
+
+    def end_if_failed(self) -> None:
+        """The control link's failure may be waiting for a loop that was too busy to take it."""
+        if self._control.error:
+            self.end(self._control.error)
 
     def end(self, error: ApsError) -> None:
         if self._ended.done():
@@ -173,12 +241,20 @@ class Session:
         for link in self.links:
             link.close(error)
         self.queue.abort(error)
-        self._thread.loop.call_soon_threadsafe(self.monitor.close, error)
+        self._thread.loop.call_soon_threadsafe(self._control.close, error)
         self._thread.close()
+
+    async def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run one of the control link's coroutines, on its thread."""
+        self.end_if_failed()
+        if self._ended.done():
+            work.close()
+            raise self._ended.result()
+        return await self.unless_ended(asyncio.wrap_future(self._thread.submit(work)))
 
     async def _tell(self, request: m.Message) -> None:
         with contextlib.suppress(ApsError):
-            await self.call(self.monitor.ask(request, m.Message))
+            await self.ask(request, m.Message)
 
     def _end_from_thread(self, error: ApsError) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
@@ -187,8 +263,8 @@ class Session:
     def _rejoin(self) -> m.Join:
         """How the session after this one joins: in the same rank, and ending this one first."""
         join = self._join
-        workers = 1 if self.monitor.gathered else join.workers
-        replaces = self.id if self.monitor.joined else join.replaces
+        workers = 1 if self._control.gathered else join.workers
+        replaces = self.id if self._control.joined else join.replaces
         return replace(join, workers=workers, rank=self.rank, replaces=replaces)
 
 

@@ -1,111 +1,100 @@
-"""A table as one session sees it: a lane to each shard, and the operations that span them."""
+"""A table as one session sees it: a transfer to each shard, and the operations that span them."""
 
 import asyncio
+from collections.abc import Hashable, Sequence
 from functools import partial
-
-from msgspec.structs import replace
+from typing import Literal
 
 from aps.arrays.buffer import Buffer
-from aps.base.errors import ApsError, UnavailableError
 from aps.clientside.residual import Residual
 from aps.clientside.session import Session
-from aps.clientside.transfer import Fragment, Read, Transfer, Write
-from aps.coq import Job, Operation
+from aps.clientside.transfer import Transfer
+from aps.clientside.writes_and_reads import Fragment, Read, Write
+from aps.coq import Operation, QueuedCoroutine
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, LIVE, REPLIES
 from aps.spec.consistency import Async
 from aps.spec.layout import FLOATS
+from aps.spec.rules import Hyper, Rule
 
-
-async def attach(session: Session, table: m.Declaration) -> m.Attached:
-    """Find the table, or make it. Waits while another worker initialises it."""
-    monitor = session.monitor
-    if not session.options.readonly:
-        assert monitor.joined
-        grouped = table.within(session.options.group, monitor.joined.consistency)
-        await session.call(monitor.ask_all(m.Prepare(grouped)))
-    attached = await session.call(monitor.ask(m.Attach(table), m.Attached))
-    try:
-        await session.call(monitor.reach(attached.event))
-    except ApsError:
-        if attached.initialise and not session.over:
-            await session.call(monitor.decide(m.Initialised(attached.table, failed=True)))
-        raise
-    return attached
+Use = Literal["average", "exchange", "push"]
 
 
 class RemoteTable:
-    """Work may be queued at once. It starts to move after `open`."""
+    """Turns a write or a pull of a whole table into one coroutine for each of its shards.
 
-    lane = Transfer
+    Only `TableHandle` makes one, and it serves a single session. Work may be queued at once, and
+    starts to move after `open`. On each shard, writes and pulls happen in the order that they
+    were queued. `attached` may be from an earlier session, so the table's number comes with `open`.
+    """
+
+    _transfer_type = Transfer
 
     def __init__(self, session: Session, attached: m.Attached) -> None:
-        self.session, self._queue = session, session.queue
+        self.session, self._queue, self._options = session, session.queue, session.options
         self.id, self.layout = 0, attached.layout
         self.mode = attached.consistency or Async()
         self.paced = self.mode != Async()
-        self.mirror: Buffer | None = None  # what the last pull filled
-        self._attached = attached
+        self.attached = attached
+        self._write_counts = self._queue.meter.writes
+        self._pulled_into: Buffer | None = None  # holds the values of `versions`, unchanged
         self._opened = asyncio.Event()
-        self._equipped: list[m.Equip] = []
-        parts = zip(
-            session.links, self.layout.shards(len(session.links), attached.home), strict=True
-        )
-        self._lanes = [self.lane(link, self._queue, self.layout, p) for link, p in parts if p.size]
-        options, self.blocks = session.options, 0
-        self._halved = options.halved and self.layout.dtype in ("float32", "float64")
-        for lane in self._lanes:
-            lane.before, self.blocks = self.blocks, self.blocks + len(lane.blocks)
-            if options.compression and self.layout.dtype in FLOATS and not self.layout.by_row:
-                lane.feedback = Residual(options.compression)
+        self._equipped: set[Hashable] = set()
+        self._halved = self._options.halved and self.layout.dtype in ("float32", "float64")
+        self._transfers: list[Transfer] = []
+        self.blocks = 0  # in all the shards
+        shards = self.layout.shards(len(session.links), attached.home)
+        for link, shard in zip(session.links, shards, strict=True):
+            if shard.size:
+                transfer = self._transfer_type(
+                    link, self._queue, self.layout, shard, self.blocks, self._new_residual()
+                )
+                self._transfers.append(transfer)
+                self.blocks += len(transfer.blocks)
 
     @property
     def versions(self) -> list[int]:
         """Each shard's, at the last pull."""
-        return [lane.version for lane in self._lanes]
+        return [transfer.version for transfer in self._transfers]
 
     @property
     def staleness(self) -> int:
-        return max(lane.staleness for lane in self._lanes)
+        return max(transfer.staleness for transfer in self._transfers)
 
     def spans(self, fragment: Fragment) -> list[tuple[int, int]]:
         """The start and stop of each of its blocks."""
-        return [lane.blocks[block] for lane in self._lanes for block in lane.numbers(fragment)]
+        return [
+            transfer.blocks[block]
+            for transfer in self._transfers
+            for block in transfer.numbers(fragment)
+        ]
 
     async def rounds_passed(self) -> int:
         await self.opened()
-        places = await self.session.call(self.session.monitor.places())
-        return max(each.get(self.id, 0) for each in places)
+        return await self.session.rounds_passed_in(self.id)
 
     def open(self, table: int) -> None:
         self.id = table
-        for lane in self._lanes:
-            lane.table = table
-            lane.link.add(table, lane)
+        for transfer in self._transfers:
+            transfer.open(table)
         self._opened.set()
 
     async def opened(self) -> None:
         if not self._opened.is_set():
             await self.session.unless_ended(self._opened.wait())
 
-    def moved_to(self, session: Session, declaration: m.Declaration) -> "RemoteTable":
-        """The same table in a later session, which may still be opening."""
-        table = RemoteTable(session, self._attached)
-        for lane, old in zip(table._lanes, self._lanes, strict=True):
-            lane.saw(old.version)
+    def assume_versions(self, versions: Sequence[int]) -> None:
+        """The caller's values are of these, one for each shard, though nothing was pulled here."""
+        for transfer, version in zip(self._transfers, versions, strict=True):
+            transfer.saw(version)
 
-        async def reopen() -> None:
-            await session.opened()
-            attached = await attach(session, declaration)
-            if attached.initialise:  # ending the session drops the table again
-                raise UnavailableError(
-                    f"table {declaration.name!r} is newer than the checkpoint that the job went "
-                    "back to; start this worker again"
-                )
-            table.open(attached.table)
+    def is_current_in(self, buffer: Buffer, total: int) -> bool:
+        """Does `buffer` hold the table as it is when its shards' versions add up to `total`?"""
+        return self._pulled_into is buffer and sum(self.versions) == total
 
-        session.background(reopen())
-        return table
+    def note_pulled(self, buffer: Buffer | None) -> None:
+        """This buffer holds the values of `versions`. None says that no buffer does."""
+        self._pulled_into = buffer
 
     async def initialise(self, values: Buffer) -> None:
         """Give the table its first values. If they are refused, another worker may try."""
@@ -116,13 +105,13 @@ class RemoteTable:
         finally:
             if operation.done() and not session.over:
                 outcome = m.Initialised(self.id, failed=bool(operation.error))
-                await session.call(session.monitor.decide(outcome))
-        for lane in self._lanes:
-            lane.saw(0)
+                await session.decide(outcome)
+        self.assume_versions([0] * len(self._transfers))
 
-    def begin(self, transfers: int = 1) -> Operation:
+    def begin(self, calls: int = 1) -> Operation:
+        """With room for this many writes and pulls. Each is a gate and a coroutine per shard."""
         self.session.require_unended()
-        return self._queue.begin(transfers * (len(self._lanes) + 1), 0, self._subject)
+        return self._queue.begin(calls * (len(self._transfers) + 1), 0, self._subject)
 
     def push(self, operation: Operation, kind: int, source: Buffer, *, check_finite: bool) -> None:
         write = Write(kind, source, self.paced and kind == GRAD)
@@ -130,17 +119,17 @@ class RemoteTable:
 
     def write(self, operation: Operation, write: Write, *, check_finite: bool) -> None:
         """Queue one coroutine per shard, behind a gate if the source must be looked at first."""
-        self._queue.meter.writes[self._attached.table] += 1
+        self._write_counts[self.attached.table] += 1
         self._write(operation, write, check_finite, None)
 
     def exchange(self, operation: Operation, write: Write, *, check_finite: bool) -> None:
         """Each block's reply lands where the block was sent from."""
         assert write.kind == EXCHANGE
-        replies, self.mirror = Read(write.source, REPLIES), None
-        self._queue.meter.writes[self._attached.table] += 1
+        replies, self._pulled_into = Read(write.source, REPLIES), None
+        self._write_counts[self.attached.table] += 1
         self._write(operation, write, check_finite, replies)
-        for lane in self._lanes:
-            lane.queue_read(operation, replies, ())
+        for transfer in self._transfers:
+            transfer.queue_read(operation, replies, ())
 
     def pull(
         self,
@@ -151,38 +140,58 @@ class RemoteTable:
         exact: bool = False,
         fragment: Fragment | None = None,
     ) -> None:
-        read, self.mirror = Read(target, cut, self._halved and not exact, fragment), target
+        read, self._pulled_into = Read(target, cut, self._halved and not exact, fragment), target
         gate = (self._queue.put(self._settle(target), operation),) if target.sides else ()
-        for lane in self._lanes:
-            lane.queue_read(operation, read, gate)
+        for transfer in self._transfers:
+            transfer.queue_read(operation, read, gate)
         operation.on_cancel.append(partial(self._cancel, read))
 
-    async def change(self, change: m.Configure | m.Equip) -> None:
-        """Make a change to this table, whichever number it turns out to have."""
+    async def finish(self, operation: Operation) -> None:
+        """Wait for all queued work, of which `operation` is the last."""
+        try:
+            await self._queue.wait()
+        except asyncio.CancelledError:
+            operation.cancel()
+            raise
+        if operation.error:  # another task's wait has raised it too
+            raise operation.error
+
+    async def configure(self, pattern: str, hyper: dict[str, Hyper]) -> None:
         await self.opened()
-        if isinstance(change, m.Equip) and change in self._equipped:
-            return
-        await self.session.change(replace(change, table=self.id))
-        if isinstance(change, m.Equip):
-            self._equipped.append(change)
+        await self.session.change(m.Configure(self.id, pattern, hyper))
+
+    def is_equipped(self, use: Use, rule: Rule | None) -> bool:
+        return _equipment(use, rule) in self._equipped
+
+    async def equip(self, use: Use, rule: Rule | None = None) -> None:
+        """Have the servers make ready for a kind of write, unless this session has already."""
+        await self.opened()
+        if not self.is_equipped(use, rule):
+            await self.session.change(m.Equip(self.id, use, (rule.spec(),) if rule else ()))
+            self._equipped.add(_equipment(use, rule))
+
+    def _new_residual(self) -> Residual | None:
+        compressible = self.layout.dtype in FLOATS and not self.layout.by_row
+        compression = self._options.compression
+        return Residual(compression) if compression and compressible else None
 
     def _subject(self) -> str:
-        return f"table {self.session.options.group!r}"
+        return f"table {self._options.group!r}"
 
     def _write(
         self, operation: Operation, write: Write, check_finite: bool, replies: Read | None
     ) -> None:
-        gate: tuple[Job, ...] = ()
+        gate: tuple[QueuedCoroutine, ...] = ()
         if check_finite or write.source.sides:
-            earlier = [job for lane in self._lanes for job in lane.tail]
+            earlier = [queued for transfer in self._transfers for queued in transfer.tail]
             gate = (self._queue.put(self._gate(write, check_finite, replies), operation, earlier),)
-        for lane in self._lanes:
-            lane.queue_write(operation, write, gate)
+        for transfer in self._transfers:
+            transfer.queue_write(operation, write, gate)
 
     def _cancel(self, read: Read) -> None:
-        read.target = self.mirror = None
-        for lane in self._lanes:
-            lane.forget(read)
+        read.target = self._pulled_into = None
+        for transfer in self._transfers:
+            transfer.forget(read)
         self._queue.run()
 
     async def _settle(self, buffer: Buffer) -> None:
@@ -199,3 +208,8 @@ class RemoteTable:
             if replies:
                 replies.target = None
             raise
+
+
+def _equipment(use: Use, rule: Rule | None) -> Hashable:
+    """What servers compile depends on the state that a rule keeps, not on its hyperparameters."""
+    return (use, rule.kind, rule.live_state()) if rule else use

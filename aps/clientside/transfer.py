@@ -1,73 +1,51 @@
-"""One table's transfers to and from one shard: the coroutines that the queue runs.
-
-A lane has at most one write under way, and one read, which follows that write block by block.
-The caller's buffer is the only copy of a write, and stays ours until the server's cursor has
-passed its end. So after a hold or a reconnect, the lane just goes back to the cursor.
-"""
+"""One table's writes to and reads from one shard: the coroutines that the queue runs."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from aps.arrays.buffer import Buffer
 from aps.base.errors import EvictedError, NonFiniteError, ProtocolError
 from aps.base.limits import WINDOW
 from aps.clientside.data_link import DataLink
 from aps.clientside.residual import Residual
 from aps.clientside.window import Window
-from aps.coq import CoQueue, Job, Operation, Signal, turn
+from aps.clientside.writes_and_reads import Fragment, Read, Write
+from aps.coq import CoQueue, Operation, QueuedCoroutine, Signal, turn
 from aps.protocol import frames, packing
-from aps.protocol.frames import EXCHANGE, GRAD, LIVE, MANNER, SKIP, pack
+from aps.protocol.frames import EXCHANGE, GRAD, MANNER, SKIP, pack
 from aps.protocol.messages import Refused, Terms
 from aps.shards import Shard
 from aps.spec.layout import Layout
 from aps.transport.stream import Stream
 
 
-class Fragment(NamedTuple):
-    """One in every `stride` of a table's blocks, which all its shards number as one list."""
-
-    first: int
-    stride: int
-
-
-@dataclass(slots=True)
-class Write:
-    kind: int
-    source: Buffer
-    owed: bool = False  # to a round: if it is refused, the others must be told to go on
-    terms: Terms | None = None  # each lane fills in the table, the sequence and what is absent
-    refused: bool = False
-    seen: int | None = None  # the version that it was worked out from, if not the last pulled
-    fragment: Fragment | None = None  # the other blocks are skipped
-
-    @property
-    def is_gradient(self) -> bool:
-        """Or else it is weights, which are never compressed."""
-        return self.kind == GRAD and (not self.terms or self.terms.weight is None)
-
-
-@dataclass(slots=True)
-class Read:
-    target: Buffer | None  # None once it is cancelled
-    source: int = LIVE
-    halved: bool = False  # it travels as bfloat16
-    fragment: Fragment | None = None
-
-
 class Transfer:
-    def __init__(self, link: DataLink, queue: CoQueue, layout: Layout, shard: Shard) -> None:
+    """Moves one table's blocks to and from one shard, within one session.
+
+    `RemoteTable` queues writes and reads here, and `DataLink` hands it the server's frames. At
+    most one write is under way, and one read, which follows that write block by block. The
+    caller's buffer is the only copy of a write, and stays ours until the server's cursor has
+    passed its end. So after a hold or a reconnect, sending just goes back to the cursor.
+    """
+
+    def __init__(
+        self,
+        link: DataLink,
+        queue: CoQueue,
+        layout: Layout,
+        shard: Shard,
+        first_block: int,
+        residual: Residual | None,
+    ) -> None:
         self.link = link
-        self.table = 0  # its number, which the lead gives
-        self.before = 0  # blocks, in the shards ahead of this one
-        self.feedback: Residual | None = None  # if gradients are compressed
+        self.table = 0  # its number, from `open` on
+        self.residual = residual  # if gradients are compressed
+        self._first_block = first_block  # this shard's, counting through all the table's shards
         self.version = 0  # the least of the blocks', at the last pull
         self.staleness = 0
-        self.tail: tuple[Job, ...] = ()  # what the next write must wait for
-        self._before_read: tuple[Job, ...] = ()  # and the next read
+        self.tail: tuple[QueuedCoroutine, ...] = ()  # what the next write must wait for
+        self._before_read: tuple[QueuedCoroutine, ...] = ()  # and the next read
         self._queue = queue
         self.blocks = blocks = [] if layout.by_row else layout.blocks(shard)
         self._pieces = [layout.pieces(start, stop) for start, stop in blocks]
@@ -75,8 +53,8 @@ class Transfer:
 
         self._sequence = 0  # of the latest write begun
         self._next = 0  # its next block to send
-        self._cursor = (1, 0)  # the server's
-        self._credit = 0
+        self._cursor = (1, 0)  # the sequence and the block that the server expects next
+        self._credit = 0  # blocks that the server will take past its cursor
         self._window = Window(WINDOW // (1 if layout.by_row else layout.block_scale(shard)))
         self._refused: Refused | None = None
         self._acknowledged = Signal(queue)
@@ -89,11 +67,20 @@ class Transfer:
         self._stage: list[memoryview] | None = None  # of the block that is arriving, if wanted
         self._arrived = Signal(queue)
 
-    def queue_write(self, operation: Operation, write: Write, gate: tuple[Job, ...]) -> None:
+    def open(self, table: int) -> None:
+        """Let queued work move, now that the lead has given the table's number."""
+        self.table = table
+        self.link.add(table, self)
+
+    def queue_write(
+        self, operation: Operation, write: Write, gate: tuple[QueuedCoroutine, ...]
+    ) -> None:
         self._before_read = gate or self.tail
         self.tail = (self._queue.put(self._write(write), operation, self._before_read),)
 
-    def queue_read(self, operation: Operation, read: Read, gate: tuple[Job, ...]) -> None:
+    def queue_read(
+        self, operation: Operation, read: Read, gate: tuple[QueuedCoroutine, ...]
+    ) -> None:
         # However urgent it is, it must not start before the write that it follows has.
         priority = operation.priority
         if self.tail and not self.tail[0].done:
@@ -105,15 +92,14 @@ class Transfer:
     def forget(self, read: Read) -> None:
         """End a cancelled read, and stop its block from landing any further."""
         if self._reading is read:
-            if self.link.arriving is self and self.link.stream:
-                self.link.stream.parser.discard()
+            self.link.discard_arriving(self)
             self._reading = self._stage = None
             self._arrived.fire()
 
     def numbers(self, fragment: Fragment | None) -> range:
         """Of this shard's blocks that are in the fragment."""
         first, stride = fragment or (0, 1)
-        return range((first - self.before) % stride, len(self.blocks), stride)
+        return range((first - self._first_block) % stride, len(self.blocks), stride)
 
     def saw(self, version: int) -> None:
         """Note that the caller has this version, which follows all our writes so far."""
@@ -131,9 +117,9 @@ class Transfer:
         while self._cursor[0] <= sequence:
             block, stream = max(self._next, self._cursor[1]), link.stream
             if (
-                block >= blocks
-                or (ahead := block - self._cursor[1]) >= self._credit
-                or ahead >= window.size
+                block >= blocks  # all are sent
+                or (in_flight := block - self._cursor[1]) >= self._credit
+                or in_flight >= window.size
                 or (answered and block >= self._pulled + window.least)
             ):
                 await self._acknowledged
@@ -147,8 +133,8 @@ class Transfer:
                 await (turn() if self._next < blocks else self._acknowledged)
         if self._refused and self._refused.sequence == sequence:
             error = self._refused.refusal.error(link.address)
-            if self.feedback and not isinstance(error, NonFiniteError):
-                self.feedback.forget()  # or part of a refused gradient would follow later
+            if self.residual and not isinstance(error, NonFiniteError):
+                self.residual.forget()  # or part of a refused gradient would follow later
             raise error
 
     def _blocks(self, write: Write) -> int:
@@ -168,7 +154,7 @@ class Transfer:
     def _send(self, stream: Stream, write: Write, block: int) -> None:
         table, sequence, pieces = self.table, self._sequence, self._pieces[block]
         absent = frozenset[int]() if write.refused else write.source.absent
-        seen, feedback = self._announce(stream, write, block, absent), self.feedback
+        seen, residual = self._announce(stream, write, block, absent), self.residual
         if (
             write.refused
             or (absent and all(piece.tensor in absent for piece in pieces))
@@ -177,11 +163,11 @@ class Transfer:
             stream.write(pack(SKIP, 0, table, sequence, block, 0, seen))
             return
         if (
-            feedback
+            residual
             and write.is_gradient
-            and (packed := feedback.pack(block, write.source, pieces))
+            and (packed := residual.pack(block, write.source, pieces))
         ):
-            header = pack(GRAD, feedback.form, table, sequence, block, len(packed), seen)
+            header = pack(GRAD, residual.form, table, sequence, block, len(packed), seen)
             stream.push(header, [memoryview(packed)], len(packed), False)
             stream.flush()  # however small it is, since the next takes a while to pack
             return
@@ -223,8 +209,8 @@ class Transfer:
                 return self.link.fail(EvictedError(f"{lost}; the next call joins again"))
             self.link.trouble = 0.0
         self._cursor, self._credit = (sequence, block), credit
-        if self.feedback:
-            self.feedback.acknowledge(math.inf if sequence > self._sequence else block)
+        if self.residual:
+            self.residual.acknowledge(math.inf if sequence > self._sequence else block)
         if not credit:  # held: what was sent past the cursor has been dropped
             self._next = 0
         if credit and block:

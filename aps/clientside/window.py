@@ -1,4 +1,4 @@
-"""How many blocks a lane keeps in flight: twice what the link holds, and never fewer than a few.
+"""How many blocks to keep in flight: twice what the link holds, and never fewer than a few.
 
 More would fill no link any better. It would only queue ahead of urgent tables, and be sent twice
 when a server holds a write.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from aps.spec.algorithms import Algorithm, Downpour
-from aps.torch.client import Client
+from aps.torch.client import AttachedClient
 from aps.torch.modules import Embedding, EmbeddingBag
 
 __all__ = ["Embedding", "EmbeddingBag", "attach", "load"]
@@ -20,13 +20,13 @@ def attach(
     algorithm: Algorithm = EVERY_STEP,
     overlap: bool = False,
     **options: Any,
-) -> Client:
+) -> AttachedClient:
     """Join a job, so that `optimizer.step()` trains its weights. Returns a started client.
 
     The first worker's model initialises the job, and every other receives it. `options` are
     `aps.Client`'s. Without an optimizer, the client publishes the model, or follows it.
     """
-    client = Client(model, optimizer, algorithm, overlap, **options)
+    client = AttachedClient(model, optimizer, algorithm, overlap, **options)
     client.start()
     return client
 

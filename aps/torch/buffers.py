@@ -7,36 +7,34 @@ Otherwise each keeps its own, and the job has the latest that any has sent.
 import logging
 
 from aps.clientside.binding import Work
-from aps.protocol.frames import ASSIGN
-from aps.torch.inventory import first_non_finite
-from aps.torch.tables import Tables
+from aps.clientside.models.tables import ModelTables
+from aps.torch.inventory import Inventory, first_non_finite
 
 log = logging.getLogger("aps")
 
 
-def share_buffers(tables: Tables, *, in_step: bool, copy: bool = False) -> Work[None]:
+def share_buffers(
+    tables: ModelTables, inventory: Inventory, *, in_step: bool, copy: bool = False
+) -> Work[None]:
     """Unless it is `in_step`, the work only queues them. With `copy`, they are free at once."""
-    part, inventory = tables.buffers, tables.inventory
-    if not part:
+    if not (table := tables.buffers):
         return _nothing
-    if broken := first_non_finite(inventory.watched(part.layout.names)):
+    if broken := first_non_finite(inventory.watched(table.names)):
         log.warning("buffer %r holds NaN or infinity, so the job's buffers replace ours", broken)
     if in_step:
-        return part.binding.average(0 if broken else 1)
+        return table.average(0 if broken else 1)
     if broken:
-        pull = part.binding.pull()
+        pull = table.pull()
 
         async def restore() -> None:
             await pull()
 
         return restore
-    source = part.binding.target()
-    if copy:
-        source = part.values({name: inventory.tensors[name].clone() for name in part.layout.names})
+    copies = {name: inventory.tensors[name].clone() for name in table.names} if copy else None
+    push = table.publish(copies)
 
     async def publish() -> None:
-        table = part.binding.live()
-        table.push(table.begin(), ASSIGN, source, check_finite=False)
+        push()
 
     return publish
 

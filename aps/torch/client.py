@@ -1,6 +1,5 @@
 """The client that `attach` returns. Where `aps.blocking.Client` moves `param`, it moves a model."""
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
@@ -12,77 +11,53 @@ from torch.optim import Optimizer
 from aps import blocking
 from aps.base.errors import EvictedError, NonFiniteError, StoppedError, UsageError
 from aps.base.loops import everyone
-from aps.blocking.facade import Facade
-from aps.clientside import options
 from aps.clientside.binding import Binding, Work
-from aps.clientside.membership import Membership
 from aps.clientside.participant import Participant
-from aps.clientside.session import Session
-from aps.clientside.snapshots import change_after
-from aps.protocol.frames import ASSIGN
 from aps.spec.algorithms import (
-    EASGD,
     Algorithm,
-    Averaging,
-    DiLoCo,
     Downpour,
-    outer_rule,
-    require_algorithm,
     streams,
 )
-from aps.spec.consistency import Async, Bounded, Consistency, Sync
-from aps.spec.optimizers import Add
-from aps.spec.rules import Rule
-from aps.torch import groups
-from aps.torch.embeddings import Embeddings
-from aps.torch.inventory import Inventory, first_non_finite
-from aps.torch.local import Local, Streamed
-from aps.torch.overlap import Overlapped
-from aps.torch.remote import Remote
-from aps.torch.tables import Tables
-from aps.torch.training import Training
+from aps.torch.inventory import first_non_finite
+from aps.torch.local import FragmentedTraining, LocalTraining
+from aps.torch.overlap import OverlappedTraining
+from aps.torch.participant import ModelParticipant
+from aps.torch.remote import ServerTraining
+from aps.torch.training import Attachment, Training
 
 log = logging.getLogger("aps")
 
 
-class Client(blocking.Client):
+class AttachedClient(blocking.Client):
+    """A torch model's place in a job, from `attach` until `stop`.
+
+    The user calls it, on the thread that trains. While it runs, the optimizer's hooks take the
+    steps, and the calls here act on all the model's tables. Stopping removes every hook.
+    """
+
     def __init__(
         self,
         model: nn.Module,
         optimizer: Optimizer | None,
         algorithm: Algorithm,
         overlap: bool,
-        *,
-        check_finite: bool = True,
-        **given: Any,
+        **options: Any,
     ) -> None:
-        inventory = Inventory(model)
-        require_algorithm(algorithm)
-        member = Membership(options.Options.checked(**given))
-        self._algorithm, self._overlap = algorithm, options.flag("overlap", overlap)
-        self._require_fit(member.options.consistency)
-        self._optimizer = None if optimizer is None else groups.unwrapped(optimizer)
-        rule: Rule | None = Add() if optimizer and isinstance(algorithm, Downpour) else None
-        if self._optimizer:
-            member.require_worker("train")
-            groups.require_trainable(self._optimizer, inventory.tensors)
-            Training.require_free(self._optimizer)
-        if self._optimizer and algorithm == Downpour():
-            groups.require_reproducible(self._optimizer)
-            rule = groups.rules(self._optimizer)[0]
-        self._tables = Tables(member, inventory, rule, options.flag("check_finite", check_finite))
-        self._embeddings = Embeddings(model, member, self._optimizer, self._tables.check_finite)
+        super().__init__(model, optimizer, algorithm=algorithm, overlap=overlap, **options)
+        self._tables, self._inventory = self._participant.tables, self._participant.inventory
+        self._optimizer, self._embeddings = (
+            self._participant.optimizer,
+            self._participant.embeddings,
+        )
         self._training: Training | None = None
         self._edits: int | None = None  # at the start, until a client with no optimizer transfers
-        Facade.__init__(self, _Member(member, self._begin))
 
     @property
-    def _binding(self) -> Binding:  # type: ignore[override]
-        return self._tables.main.binding
+    def _binding(self) -> Binding:
+        return self._tables.main
 
     def start(self) -> None:
-        tables, optimizer = self._tables, self._optimizer
-        tables.settle()
+        self._inventory.settle()
         super().start()
         try:
             self._embeddings.attach(self._call, self._queue)
@@ -90,12 +65,8 @@ class Client(blocking.Client):
             self._detach()
             super().stop()
             raise
-        if optimizer and self._algorithm != Downpour():
-            local = Streamed if streams(self._algorithm) else Local
-            self._training = local(tables, optimizer, self._call, self._algorithm)
-        elif optimizer:
-            kind = Overlapped if self._overlap else Remote
-            self._training = kind(tables, optimizer, self._call)
+        if self._optimizer:
+            self._training = self._begin_training(self._optimizer)
         elif not self._member.options.readonly:
             self._edits = self._count_edits()
 
@@ -120,12 +91,12 @@ class Client(blocking.Client):
         if self._training:
             self._training.require_current()
         self._tables.refresh()
-        if broken := first_non_finite(self._tables.inventory.watched()):
+        if broken := first_non_finite(self._inventory.watched()):
             raise NonFiniteError(
                 f"tensor {broken!r} holds NaN or infinity, so nothing was sent; "
                 "check where that comes from, or lower the learning rate"
             )
-        for push in [binding.push(ASSIGN) for binding in self._replacing()]:
+        for push in [binding.assign() for binding in self._replacing()]:
             self._queue(push)
 
     def recv_param(self) -> None:
@@ -144,7 +115,7 @@ class Client(blocking.Client):
         while True:
             yield version
             self._replacing()
-            if self._call(self._newer(version)) is None:
+            if self._call(self._tables.newer(version)) is None:
                 return
             with contextlib.suppress(EvictedError, StoppedError):
                 self._look_for_tables()
@@ -180,54 +151,26 @@ class Client(blocking.Client):
         self._detach()
         super().__exit__(kind, error, trace)
 
+    def _make_inner(self, param: Any, grad: Any, /, **options: Any) -> Participant:
+        """The model stands for `param`, and its optimizer for `grad`."""
+        self._participant = ModelParticipant(param, grad, **options)
+        return self._participant
+
     def _starter(self) -> Work[None]:
         return self._inner.start
 
-    async def _begin(self, session: Session) -> None:
-        assert session.monitor.joined
-        self._require_fit(session.monitor.joined.consistency)
-        tables, optimizer = self._tables, self._optimizer
-        trained = groups.trained(optimizer, tables.inventory.tensors) if optimizer else {}
-        if optimizer and isinstance(self._algorithm, DiLoCo):
-            tables.use(outer_rule(self._algorithm, session.monitor.joined.consistency))
-        await tables.open(session, trained)
-        tables.inventory.watch()
-
-    def _require_fit(self, mode: Consistency | None) -> None:
-        algorithm = self._algorithm
-        if self._overlap and (algorithm != Downpour() or mode not in (None, Async())):
-            raise UsageError(
-                f"overlap=True is for Downpour(every=1) under Async(), not {algorithm} "
-                f"under {mode or Async()}"
-            )
-        for kind, unfit, fit in (EASGD, Sync, "Bounded"), (Averaging, Bounded, "Sync"):
-            if isinstance(algorithm, kind) and isinstance(mode, unfit):
-                raise UsageError(f"{kind.__name__} can't run under {mode}; use Async() or {fit}()")
-
-    def _newer(self, version: int) -> Work[int | None]:
-        newer, tables = self._binding.newer(version), self._tables
-
-        async def newer_or_trained() -> int | None:
-            """A worker that begins to train a published model makes another table for that."""
-            with contextlib.suppress(EvictedError, StoppedError):
-                while not tables.member.session.over and not await self._changes_soon(version):
-                    await tables.extend()
-                    if tables.trained:
-                        return await tables.main.binding.snapshot()()
-            return await newer()
-
-        return newer if tables.trained else newer_or_trained
-
-    async def _changes_soon(self, version: int) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await change_after(self._binding.live(), version)
-            return True
-        return False
+    def _begin_training(self, optimizer: Optimizer) -> Training:
+        attachment = Attachment(self._member, self._tables, self._inventory, self._call)
+        algorithm = self._participant.algorithm
+        if algorithm != Downpour():
+            local = FragmentedTraining if streams(algorithm) else LocalTraining
+            return local(attachment, optimizer, algorithm)
+        on_servers = OverlappedTraining if self._participant.overlap else ServerTraining
+        return on_servers(attachment, optimizer)
 
     def _look_for_tables(self) -> None:
         self._tables.refresh()
-        self._tables.settle()
+        self._inventory.settle()
         self._call(self._tables.extend)
 
     def _replacing(self) -> list[Binding]:
@@ -236,7 +179,7 @@ class Client(blocking.Client):
         self._edits = None
         if self._training:
             self._training.forget()
-        return [part.binding for part in self._tables.parts.values()]
+        return list(self._tables)
 
     def _together(self, call: Callable[[Binding], Work[None]]) -> None:
         if not self._optimizer:
@@ -244,7 +187,7 @@ class Client(blocking.Client):
         if self._training:
             self._training.require_current()
         self._replacing()
-        works = [call(part.binding) for part in self._tables.trained]
+        works = [call(table) for table in self._tables.trained]
 
         async def all_at_once() -> None:
             await everyone(work() for work in works)
@@ -252,18 +195,10 @@ class Client(blocking.Client):
         self._call(all_at_once)
 
     def _count_edits(self) -> int:
-        return sum(t._version for t in self._tables.inventory.tensors.values() if t.requires_grad)
+        return sum(t._version for t in self._inventory.tensors.values() if t.requires_grad)
 
     def _detach(self) -> None:
         self._embeddings.detach()
         if training := self._training:
             self._training = None
             training.detach()
-
-
-class _Member(Participant):
-    def __init__(self, member: Membership, begin: Callable[[Session], Any]) -> None:
-        self._member, self._begin = member, begin
-
-    async def start(self) -> None:
-        await self._member.start(self._begin)

@@ -11,17 +11,14 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from aps.base.errors import UsageError
-from aps.clientside.keys.ring import Keyring
-from aps.clientside.keys.selection import Selection
-from aps.clientside.membership import Membership
+from aps.blocking.facade import Call
+from aps.clientside.keys.tables import KeyTables
 from aps.coq import Operation
-from aps.protocol.frames import ASSIGN, GRAD
-from aps.protocol.messages import Terms
 from aps.spec.rules import Rule
 from aps.torch import groups
 from aps.torch.inventory import dtype_of, path, unwrapped
-from aps.torch.modules import Rows
-from aps.torch.training import Call, closure_of, with_closure_wrapped
+from aps.torch.modules import BaseEmbedding
+from aps.torch.training import closure_of, with_closure_wrapped
 
 PREFETCHES = 8  # kept per module, each for at most as many steps
 
@@ -36,15 +33,23 @@ class Prefetch(NamedTuple):
 
 
 class Embeddings:
+    """Connects a model's embeddings to the job, and pushes their gradients at each step.
+
+    `AttachedClient` calls `attach` and `detach`, and torch calls the hooks in between. The
+    optimizer sees only the anchors, which stay at 0.
+    """
+
     def __init__(
-        self, model: nn.Module, member: Membership, optimizer: Optimizer | None, check_finite: bool
+        self, model: nn.Module, keys: KeyTables, optimizer: Optimizer | None, *, readonly: bool
     ) -> None:
         found = unwrapped(model).named_modules()
-        self._modules = {path(n, "weight"): each for n, each in found if isinstance(each, Rows)}
-        self._member, self._optimizer, self._ring = member, optimizer, Keyring(member, check_finite)
-        self._keys: list[Key] = []
+        self._modules = {
+            path(n, "weight"): each for n, each in found if isinstance(each, BaseEmbedding)
+        }
+        self._keys, self._optimizer, self._readonly = keys, optimizer, readonly
+        self._attached: list[AttachedEmbedding] = []
         self._hooks: list[RemovableHandle] = []
-        self._taken: dict[Key, tuple[Tensor, Tensor, Tensor]] = {}  # and the anchor's
+        self._taken: dict[AttachedEmbedding, tuple[Tensor, Tensor, Tensor]] = {}  # and the anchor's
         for name, module in self._modules.items():
             if module._source:
                 raise UsageError(f"embedding {name!r} is attached already; stop() that client")
@@ -52,18 +57,22 @@ class Embeddings:
 
     def attach(self, call: Call, queue: Queue) -> None:
         for name, module in self._modules.items():
-            self._keys.append(key := Key(name, module, self._member, self._ring, call, queue))
-            key.open(self._rule(name))
-            module._source = key
-        if (optimizer := self._optimizer) and self._keys:
+            embedding = AttachedEmbedding(name, module, self._keys, call, queue)
+            self._attached.append(embedding)
+            if self._readonly:
+                embedding.require_rows()
+            else:
+                embedding.declare(self._rule(name))
+            module._connect(embedding)
+        if (optimizer := self._optimizer) and self._attached:
             self._hooks = [
                 optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
                 optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
             ]
 
     def detach(self) -> None:
-        while self._keys:
-            self._keys.pop().module._source = None
+        while self._attached:
+            self._modules[self._attached.pop().name]._connect(None)
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -77,11 +86,12 @@ class Embeddings:
 
     def _take(self, closure: Callable[[], Any] | None) -> Any:
         loss = closure() if closure else None
-        for key in self._keys:
-            if taken := key.module._take_gradients():
-                anchor = key.module._anchor
+        for embedding in self._attached:
+            module = self._modules[embedding.name]
+            if taken := module._take_gradients():
+                anchor = module._anchor
                 assert anchor.grad is not None
-                self._taken[key] = *taken, anchor.grad
+                self._taken[embedding] = *taken, anchor.grad
                 # The anchor must stay at 0, where no penalty pulls on it. NaN still shows.
                 anchor.grad = anchor.grad * 0
         return loss
@@ -90,10 +100,11 @@ class Embeddings:
         # A GradScaler leaves both the unscaling and the skipping to a fused optimizer.
         scale, skip = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
         while self._taken:
-            key, (ids, gradients, norm) = self._taken.popitem()
-            key.module._anchor.grad = norm
-            if not skip and (rule := self._rule(key.name)):
-                key.push(ids, gradients if scale is None else gradients / scale.item(), rule)
+            embedding, (ids, gradients, norm) = self._taken.popitem()
+            anchor = self._modules[embedding.name]._anchor
+            anchor.grad = norm
+            if not skip and (rule := self._rule(embedding.name)):
+                embedding.push(ids, gradients if scale is None else gradients / scale.item(), rule)
 
     def _rule(self, name: str) -> Rule | None:
         """Its own, or else that of its anchor's group at this moment."""
@@ -118,24 +129,26 @@ class Embeddings:
         return module._rule
 
 
-class Key:
+class AttachedEmbedding:
+    """One module's `Source`: its rows, as a key. A pull follows the pushes before it."""
+
     def __init__(
-        self, name: str, module: Rows, member: Membership, ring: Keyring, call: Call, queue: Queue
+        self, name: str, module: BaseEmbedding, keys: KeyTables, call: Call, queue: Queue
     ) -> None:
-        self.name, self.module = name, module
-        self._member, self._ring, self._call, self._queue = member, ring, call, queue
+        self.name, self._module = name, module
+        self._keys, self._call, self._queue = keys, call, queue
         self._dtype, self._ruled = module._anchor.dtype, False
         self._prefetched: deque[Prefetch] = deque(maxlen=PREFETCHES)
         self._steps = 0
-        self._equipped: set[tuple[int, tuple[str, ...]]] = set()  # by session and state
 
-    def open(self, rule: Rule | None) -> None:
-        module, self._ruled = self.module, rule is not None
+    def declare(self, rule: Rule | None) -> None:
+        module, self._ruled = self._module, rule is not None
         shape, dtype = (module.num_embeddings, module.embedding_dim), dtype_of(module._anchor)
-        if self._member.options.readonly:
-            self.pull(torch.tensor([module.num_embeddings - 1]))  # which checks its shape
-        else:
-            self._call(self._ring.init_rows(self.name, shape, dtype, rule, module._scatter))
+        self._call(self._keys.init_rows(self.name, shape, dtype, rule, module._scatter))
+
+    def require_rows(self) -> None:
+        """Raise unless the job has this embedding, in this shape."""
+        self.pull(torch.tensor([self._module.num_embeddings - 1]))
 
     def prefetch(self, ids: Tensor) -> None:
         self._prefetched.append(self._begin_pull(ids))
@@ -152,10 +165,10 @@ class Key:
 
     def assign(self, ids: Tensor, values: Tensor) -> None:
         self._prefetched.clear()
-        moves = self._ring.writes(ASSIGN, self.name, torch.as_tensor(values).to(self._dtype), ids)
+        queue = self._keys.assign_rows(self.name, ids, torch.as_tensor(values).to(self._dtype))
 
         async def assign() -> None:
-            await self._ring.call(moves, 0)()
+            await queue()
 
         self._call(assign)
 
@@ -163,21 +176,18 @@ class Key:
         """Only queues it. The next pull follows it, and the next wait raises its failure."""
         self._steps += 1
         if not self._ruled:  # it was frozen until now
-            self.open(rule)
-        if (padding := self.module.padding_idx) is not None:
+            self.declare(rule)
+        if (padding := self._module.padding_idx) is not None:
             ids, gradients = ids[ids != padding], gradients[ids != padding]
-        [move] = self._ring.writes(GRAD, self.name, gradients.to("cpu", self._dtype), ids)
-        assert isinstance(move[2], Selection)
-        if not self.module._rule:
-            move[2].terms, session = Terms(rules=(rule.spec(),), groups=(0,)), self._member.session
-            if session.monitor.error or (session.id, rule.live_state()) not in self._equipped:
-                self._call(partial(self._ring.equip, self.name, rule.spec()))
-                self._equipped.add((self._member.session.id, rule.live_state()))
-        self._queue(self._ring.call([move], 0))
+        step_rule = None if self._module._rule else rule  # the table has a module's own rule
+        push = self._keys.push_rows(self.name, ids, gradients.to("cpu", self._dtype), step_rule)
+        if step_rule and not self._keys.is_equipped(self.name, step_rule):
+            self._call(partial(self._keys.equip, self.name, step_rule))
+        self._queue(push)
 
     def _begin_pull(self, ids: Tensor) -> Prefetch:
-        rows = torch.empty(len(ids), self.module.embedding_dim, dtype=self._dtype, device="cpu")
-        pull, queued = self._ring.call(self._ring.pulls(self.name, rows, ids), 0), list[Operation]()
+        rows = torch.empty(len(ids), self._module.embedding_dim, dtype=self._dtype, device="cpu")
+        pull, queued = self._keys.call(self._keys.pulls(self.name, rows, ids), 0), list[Operation]()
         self._queue(lambda: queued.append(pull()))
         return Prefetch(ids, self._steps, rows, queued)
 

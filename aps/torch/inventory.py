@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from aps.base.errors import MismatchError, UsageError
+from aps.base.errors import UsageError
 from aps.spec.layout import Layout
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -14,6 +14,11 @@ COMPILED = "_orig_mod"  # what torch.compile adds to a name
 
 
 class Inventory:
+    """A torch module, as the `Model` that `ModelTables` moves.
+
+    The names are fixed when it is made. The tensors behind them are as of the last `look_again`.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -21,11 +26,11 @@ class Inventory:
         self._places = dict(_places(model))
         self.tensors = self._look()
         names = {id(tensor): name for name, tensor in self.tensors.items()}
-        self.aliases = {
-            alias: names[id(value)]
-            for key, value in model.state_dict(keep_vars=True).items()
-            if (alias := key.replace(f"{COMPILED}.", "")) != names.get(id(value), alias)
-        }
+        self.aliases: dict[str, str] = {}
+        for key, value in model.state_dict(keep_vars=True).items():
+            alias, name = key.replace(f"{COMPILED}.", ""), names.get(id(value))
+            if name is not None and name != alias:
+                self.aliases[alias] = name
         if not self.tensors:
             raise UsageError("this model has no parameters and no buffers")
         self.buffers = [n for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)]
@@ -43,8 +48,8 @@ class Inventory:
     def watched(self, names: Iterable[str] = ()) -> dict[str, Tensor]:
         return {name: self.tensors[name] for name in names or self.tensors if name in self._watched}
 
-    def moved(self) -> bool:
-        """Look again. Has `.to()` or an assignment given any tensor other memory?"""
+    def look_again(self) -> bool:
+        """Has `.to()` or an assignment given any tensor other memory?"""
         before, self.tensors = self._addresses, self._look()
         self._addresses = self._locate()
         return self._addresses != before
@@ -60,15 +65,21 @@ class Inventory:
         shapes = tuple((*t.shape, t.itemsize) for t in tensors.values())
         return Layout("uint8", tuple(tensors), shapes, tuple(map(dtype_of, tensors.values())))
 
-    def require(self, layouts: Iterable[Layout], table: str) -> None:
-        """Raise unless these tables hold just the tensors of this model."""
-        held = {name: kind for layout in layouts for name, kind in _kinds(layout)}
-        for name, tensor in self.tensors.items():
-            ours, theirs = f"{dtype_of(tensor)} {tuple(tensor.shape)}", held.pop(name, None)
-            if theirs != ours:
-                raise _mismatch(name, table, theirs, ours)
-        for name, theirs in held.items():
-            raise _mismatch(name, table, theirs, None)
+    def dtype(self, name: str) -> str:
+        return dtype_of(self.tensors[name])
+
+    def array(self, tensor: Tensor, *, as_bytes: bool) -> Tensor:
+        return tensor.detach().unsqueeze(-1).view(torch.uint8) if as_bytes else tensor.detach()
+
+    def placeholder(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+
+    def settle(self) -> None:
+        """Wait for the model's GPUs, since a new table has no stream of the caller's to follow."""
+        for device in dict.fromkeys(tensor.device for tensor in self.tensors.values()):
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
 
     def _look(self) -> dict[str, Tensor]:
         return {name: getattr(*place) for name, place in self._places.items()}
@@ -89,10 +100,6 @@ def path(prefix: str, key: str) -> str:
 
 def dtype_of(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().unsqueeze(-1).view(torch.uint8)
 
 
 def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
@@ -125,16 +132,3 @@ def _require_usable(name: str, tensor: Tensor) -> None:
         raise UsageError(
             f"tensor {name!r} is sparse; make it dense, or a buffer with persistent=False"
         )
-
-
-def _kinds(layout: Layout) -> Iterator[tuple[str, str]]:
-    for index, (name, shape) in enumerate(zip(layout.names, layout.shapes, strict=True)):
-        viewed = layout.viewed
-        yield name, f"{viewed[index]} {shape[:-1]}" if viewed else f"{layout.dtype} {shape}"
-
-
-def _mismatch(name: str, table: str, theirs: str | None, ours: str | None) -> MismatchError:
-    return MismatchError(
-        f"tensor {name!r} is {theirs or 'missing'} in the model of table {table!r}, but "
-        f"{ours or 'missing'} in this one; build the same model everywhere, or use another table="
-    )

@@ -27,7 +27,13 @@ class Source(Protocol):
     def assign(self, ids: Tensor, values: Tensor) -> None: ...
 
 
-class Rows(nn.Module):
+class BaseEmbedding(nn.Module):
+    """What `Embedding` and `EmbeddingBag` share: pulling rows, and keeping their gradients.
+
+    It works only while `Embeddings` has connected it to a source. The gradients that it keeps are
+    for distinct ids, and the anchor's gradient is their norm.
+    """
+
     def __init__(
         self,
         num_embeddings: int,
@@ -85,6 +91,9 @@ class Rows(nn.Module):
     def _anchor(self) -> Tensor:
         return self.get_parameter(ANCHOR)
 
+    def _connect(self, source: Source | None) -> None:
+        self._source = source
+
     def _attached(self) -> Source:
         if not self._source:
             raise UsageError(
@@ -136,7 +145,7 @@ class Rows(nn.Module):
         super()._load_from_state_dict({**state, prefix + ANCHOR: self._anchor}, prefix, *rest)
 
 
-class Embedding(Rows):
+class Embedding(BaseEmbedding):
     """`torch.nn.Embedding`, with `optimizer`, `std` and `seed` for its rows."""
 
     def __init__(
@@ -159,7 +168,7 @@ class Embedding(Rows):
         return functional.embedding(positions, rows, padding, scale_grad_by_freq=by_frequency)
 
 
-class EmbeddingBag(Rows):
+class EmbeddingBag(BaseEmbedding):
     """`torch.nn.EmbeddingBag`, with `optimizer`, `std` and `seed` for its rows."""
 
     def __init__(

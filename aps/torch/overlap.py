@@ -5,7 +5,6 @@ follows its push block by block, the new weights can land in the same place. The
 changes only in `optimizer.step()`.
 """
 
-from collections.abc import Mapping
 from itertools import pairwise
 
 import torch
@@ -15,22 +14,22 @@ from torch.optim import Optimizer
 from aps.arrays.buffer import Buffer
 from aps.arrays.shared import zeros
 from aps.base.errors import UsageError
+from aps.clientside.models.table import ModelTable, StepRules
 from aps.coq import Operation
-from aps.protocol import messages as m
 from aps.torch.buffers import share_buffers
-from aps.torch.part import Part
-from aps.torch.remote import Gradients, Remote
-from aps.torch.tables import Tables
-from aps.torch.training import Call
+from aps.torch.remote import Gradients, ServerTraining
+from aps.torch.training import Attachment
 
 
-class Overlapped(Remote):
-    def __init__(self, tables: Tables, optimizer: Optimizer, call: Call) -> None:
-        super().__init__(tables, optimizer, call)
+class OverlappedTraining(ServerTraining):
+    """A step takes the weights that the step before it pulled, and only queues its own push."""
+
+    def __init__(self, attachment: Attachment, optimizer: Optimizer) -> None:
+        super().__init__(attachment, optimizer)
         self._stages: dict[str, Tensor] = {}
-        self._targets: dict[Part, Buffer] = {}  # over the stages
-        self._pulls: dict[Part, Operation] = {}  # whose weights the model has yet to take
-        self._versions: dict[Part, int] = {}  # of the model's weights
+        self._targets: dict[ModelTable, Buffer] = {}  # over the stages
+        self._pulls: dict[ModelTable, Operation] = {}  # whose weights the model has yet to take
+        self._versions: dict[ModelTable, int] = {}  # of the model's weights
 
     def flush(self) -> None:
         self._tables.refresh()
@@ -49,41 +48,45 @@ class Overlapped(Remote):
         super().forget()
         self._pulls, self._versions = {}, {}
 
-    def _transfer(self, gradients: Gradients | None, terms: Mapping[Part, m.Terms]) -> None:
+    def _transfer(self, gradients: Gradients | None, rules: StepRules) -> None:
+        trained = self._tables.trained
         if not self._pulls:
-            self._call(self._tables.member.wait)
-        seen = {part: self._versions.get(part, part.binding.version) for part in terms}
+            self._call(self._member.wait)
+        seen = {table: self._versions.get(table, table.version) for table in trained}
         if self._pulls:
             self._land()
         else:
             self._versions = seen
-        for part in terms.keys() - self._targets.keys():
-            self._stage(part)
+        for table in trained:
+            if table not in self._targets:
+                self._stage(table)
         staged = gradients and {name: self._stages[name].copy_(g) for name, g in gradients.items()}
-        writes = {part: self._write(part, staged, terms[part]) for part in terms}
-        share = share_buffers(self._tables, in_step=False, copy=True)
+        steps = {
+            table: table.gradient_step(staged, rules, self._targets[table], seen[table])
+            for table in trained
+        }
+        share = share_buffers(self._tables, self._inventory, in_step=False, copy=True)
 
         async def queue() -> None:
             await share()
-            for part, write in writes.items():
-                write.seen = seen[part]
-                self._pulls[part] = part.push_and_pull(write, self._targets[part])
+            for table, step in steps.items():
+                self._pulls[table] = step()
 
         self._call(queue)
 
     def _land(self) -> None:
         pulls, self._pulls = self._pulls, {}
         try:
-            self._call(self._tables.member.wait)
+            self._call(self._member.wait)
         finally:
-            for part, pull in pulls.items():
+            for table, pull in pulls.items():
                 if pull.done() and not pull.error:
-                    self._versions[part] = part.binding.version
-                    for name in part.layout.names:
-                        self._tables.inventory.tensors[name].copy_(self._stages[name])
+                    self._versions[table] = table.version
+                    for name in table.names:
+                        self._inventory.tensors[name].copy_(self._stages[name])
 
-    def _stage(self, part: Part) -> None:
-        layout, tensors = part.layout, self._tables.inventory.tensors
+    def _stage(self, table: ModelTable) -> None:
+        layout, tensors = table.layout, self._inventory.tensors
         size = layout.size * layout.itemsize
         if any(tensors[name].is_cuda for name in layout.names):
             memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -92,4 +95,4 @@ class Overlapped(Remote):
         flat = memory.view(tensors[layout.names[0]].dtype)
         for name, (start, stop) in zip(layout.names, pairwise(layout.offsets), strict=True):
             self._stages[name] = flat[start:stop].view(tensors[name].shape)
-        self._targets[part] = part.values(self._stages)
+        self._targets[table] = table.values(self._stages)

@@ -11,26 +11,28 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from aps.base.errors import NonFiniteError
-from aps.clientside.transfer import Write
-from aps.protocol import messages as m
-from aps.protocol.frames import GRAD
+from aps.clientside.models.table import StepRules
 from aps.spec.consistency import Sync
 from aps.spec.rules import Rule
 from aps.torch import groups
 from aps.torch.buffers import share_buffers
 from aps.torch.inventory import first_non_finite
-from aps.torch.part import Part
-from aps.torch.tables import Tables
-from aps.torch.training import Call, Training, with_closure_wrapped
+from aps.torch.training import Attachment, Training, with_closure_wrapped
 
 log = logging.getLogger("aps")
 
 Gradients = Mapping[str, Tensor]
 
 
-class Remote(Training):
-    def __init__(self, tables: Tables, optimizer: Optimizer, call: Call) -> None:
-        super().__init__(tables, optimizer, call)
+class ServerTraining(Training):
+    """Each step pushes the gradients with the optimizer's hyperparameters, and pulls the weights.
+
+    The gradients are hidden while the optimizer's own step runs, so it changes nothing, and are
+    put back before the user's hooks see them.
+    """
+
+    def __init__(self, attachment: Attachment, optimizer: Optimizer) -> None:
+        super().__init__(attachment, optimizer)
         _, after = self._hooks  # it restores the gradients, so the user's hooks must follow it
         hooks: Any = optimizer._optimizer_step_post_hooks
         hooks.move_to_end(after.id, last=False)
@@ -38,10 +40,9 @@ class Remote(Training):
             optimizer.register_load_state_dict_post_hook(groups.require_reproducible)
         )
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._equipped: set[tuple[int, Part, tuple[str, ...]]] = set()  # by session and state
         self._edits = self._count_edits()
         self._warned = False
-        resumed = tables.member.options.restarted and tables.main.binding.version
+        resumed = self._member.options.restarted and self._tables.main.version
         self._first_lr = float(optimizer.param_groups[0]["lr"]) if resumed else None
 
     def finish(self) -> None:
@@ -71,27 +72,21 @@ class Remote(Training):
             param.grad = grad
 
     def _step(self) -> None:
-        trained, tables = self._prepare(), self._tables
+        trained = self._prepare()
         self._notice_edits()
         if self._first_lr is not None:
             self._notice_rewind()
         gradients = self._gradients(trained)
-        broken = gradients and tables.check_finite and first_non_finite(gradients)
+        broken = gradients and self._tables.check_finite and first_non_finite(gradients)
         rules = groups.rules(self._optimizer)
         self._equip(rules)
-        specs, rank = tuple(rule.spec() for rule in rules), tables.member.session.rank or 0
-        terms = {
-            part: m.Terms(
-                rules=specs, groups=tuple(trained.get(n, 0) for n in part.layout.names), rank=rank
-            )
-            for part in tables.trained
-        }
+        step_rules = StepRules(tuple(rule.spec() for rule in rules), trained)
         try:
-            self._transfer(None if broken else gradients, terms)
+            self._transfer(None if broken else gradients, step_rules)
         finally:
             self._edits = self._count_edits()
         if broken:
-            tables.member.session.queue.meter.refused += 1
+            self._member.count_refusal()
             raise NonFiniteError(
                 f"the gradient of {broken!r} holds NaN or infinity, so nothing was sent; "
                 "skip this step, or lower the learning rate"
@@ -101,26 +96,23 @@ class Remote(Training):
         """None if a GradScaler has found an overflow, which it leaves to a fused optimizer."""
         if getattr(self._optimizer, "found_inf", None):
             return None
-        tensors = self._tables.inventory.tensors
+        tensors = self._inventory.tensors
         found = {name: grad for name in trained if (grad := tensors[name].grad) is not None}
         if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
             for grad in found.values():
                 grad.div_(scale.to(grad.device))
         return {name: grad.to_dense() for name, grad in found.items()}
 
-    def _transfer(self, gradients: Gradients | None, terms: Mapping[Part, m.Terms]) -> None:
-        tables = self._tables
-        moves = [
-            (part, self._write(part, gradients, terms[part]), part.binding.target())
-            for part in terms
-        ]
-        share = share_buffers(tables, in_step=isinstance(tables.main.mode, Sync))
+    def _transfer(self, gradients: Gradients | None, rules: StepRules) -> None:
+        tables, main = self._tables, self._tables.main
+        steps = [table.gradient_step(gradients, rules) for table in tables.trained]
+        share = share_buffers(tables, self._inventory, in_step=isinstance(main.mode, Sync))
 
         async def step() -> None:
-            pulls = [part.push_and_pull(write, target) for part, write, target in moves]
+            pulls = [queue() for queue in steps]
             try:
                 await share()
-                await tables.member.wait()
+                await self._member.wait()
             except asyncio.CancelledError:
                 for pull in pulls:
                     pull.cancel()
@@ -128,29 +120,21 @@ class Remote(Training):
 
         self._call(step)
         # As after torch's own step, a backward pass through an older graph is then an error.
-        torch.autograd.graph.increment_version(tables.inventory.tensors[n] for n in tables.covered)
-
-    @staticmethod
-    def _write(part: Part, gradients: Gradients | None, terms: m.Terms) -> Write:
-        """With no gradients it is a refusal, which lets the other workers' round go on."""
-        owed = bool(part.binding.table and part.binding.table.paced)
-        return Write(GRAD, part.gradients(gradients or {}), owed, terms, refused=gradients is None)
+        torch.autograd.graph.increment_version(self._inventory.tensors[n] for n in tables.covered)
 
     def _equip(self, rules: Sequence[Rule]) -> None:
         """Have the servers compile what is new, such as a momentum that was 0 until now."""
-        session = self._tables.member.session
-        for state, rule in {rule.live_state(): rule for rule in rules}.items():
-            for part in self._tables.trained:
-                if session.monitor.error or (session.id, part, state) not in self._equipped:
-                    self._call(partial(_change, part, m.Equip(0, "push", (rule.spec(),))))
-                    self._equipped.add((self._tables.member.session.id, part, state))
+        for rule in {rule.live_state(): rule for rule in rules}.values():
+            for table in self._tables.trained:
+                if not table.is_equipped(rule):
+                    self._call(partial(table.equip, rule))
 
     def _count_edits(self) -> dict[str, int]:
-        tensors = self._tables.inventory.tensors
+        tensors = self._inventory.tensors
         return {name: tensors[name]._version for name in self._tables.covered}
 
     def _notice_edits(self) -> None:
-        tensors = self._tables.inventory.tensors
+        tensors = self._inventory.tensors
         for name, edits in self._edits.items():
             if tensors[name]._version != edits and not self._warned:
                 self._warned = True
@@ -167,10 +151,6 @@ class Remote(Training):
             log.warning(
                 "this worker has resumed at version %d with lr %g; if its scheduler has started "
                 "over, step that forward by ps.version, since its rate applies to the whole job",
-                self._tables.main.binding.version,
+                self._tables.main.version,
                 first,
             )
-
-
-async def _change(part: Part, change: m.Equip) -> None:
-    await part.binding.live().change(change)

@@ -3,19 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from aps.base.errors import UsageError
-from aps.clientside.binding import Work
+from aps.blocking.facade import Call
+from aps.clientside.membership import Membership
+from aps.clientside.models.tables import ModelTables
 from aps.torch import groups
-from aps.torch.tables import Tables
+from aps.torch.inventory import Inventory
 
 ATTACHED = "_aps_attached"
 
-Call = Callable[[Work[None]], None]  # runs work on the client's loop, and waits for it
+
+class Attachment(NamedTuple):
+    """A model in its job."""
+
+    member: Membership
+    tables: ModelTables
+    inventory: Inventory
+    call: Call
 
 
 def closure_of(args: Any, kwargs: Any) -> Any:
@@ -30,8 +39,15 @@ def with_closure_wrapped(args: Any, kwargs: Any, wrapper: Callable[[Any], Any]) 
 
 
 class Training(ABC):
-    def __init__(self, tables: Tables, optimizer: Optimizer, call: Call) -> None:
-        self._tables, self._optimizer, self._call = tables, optimizer, call
+    """What an attached optimizer's steps do. Each kind of algorithm is a subclass.
+
+    `AttachedClient` makes one when it starts, and torch calls its hooks on the caller's thread. An
+    optimizer has at most one, and after `detach` it is as it was before.
+    """
+
+    def __init__(self, attachment: Attachment, optimizer: Optimizer) -> None:
+        self._member, self._tables, self._inventory, self._call = attachment
+        self._optimizer = optimizer
         self._hooks = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
@@ -72,9 +88,9 @@ class Training(ABC):
         """Give each parameter that is now trained a table. Return their groups, by name."""
         tables = self._tables
         tables.refresh()
-        trained = groups.trained(self._optimizer, tables.inventory.tensors)
-        if not tables.covered.issuperset(trained):
-            groups.require_trainable(self._optimizer, tables.inventory.tensors)
-            tables.settle()
+        trained = groups.trained(self._optimizer, self._inventory.tensors)
+        if not trained.keys() <= tables.covered.keys():
+            groups.require_trainable(self._optimizer, self._inventory.tensors)
+            self._inventory.settle()
             self._call(partial(tables.extend, trained))
         return trained

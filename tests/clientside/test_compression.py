@@ -39,8 +39,8 @@ def through(values, how):
 
 
 def residual(ps):
-    lanes = ps._binding.table._lanes
-    return np.concatenate([r for lane in lanes for r in lane.feedback._residuals.values()])
+    transfers = ps._binding._handle.remote._transfers
+    return np.concatenate([r for each in transfers for r in each.residual._residuals.values()])
 
 
 @given(blocks)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aps
-from aps.clientside.keys.ring import SPLIT_FROM
+from aps.clientside.keys.tables import SPLIT_FROM
 from tests.support.jobs import BLOCK, MOMENT, ones, until_waiting, zeros
 
 

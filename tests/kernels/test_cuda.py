@@ -18,8 +18,8 @@ async def test_a_device_that_falls_behind_holds_writers_back_in_bounded_memory(s
     fake_gpu.running.clear()
     try:
         pushes = [worker.send_grad() for worker in workers]
-        lanes = [worker._binding.table._lanes[0] for worker in workers]
-        await eventually(lambda: not any(lane._credit for lane in lanes))
+        transfers = [worker._binding._handle.remote._transfers[0] for worker in workers]
+        await eventually(lambda: not any(each._credit for each in transfers))
         assert not any(push.done() for push in pushes)
     finally:
         fake_gpu.running.set()

@@ -119,7 +119,7 @@ async def test_a_worker_lost_mid_push_only_changes_some_divisors(serve, proxy, d
     await eventually(lambda: cursors[lost._member.session.id].block == 3)
     link.refusing = True
     if fate == "frozen":
-        lost._member.session.monitor._channels[0]._beat = lambda stream: None
+        lost._member.session._control._channels[0]._beat = lambda stream: None
     else:
         link.cut()
     await asyncio.gather(*(ps.step() for ps in crew))

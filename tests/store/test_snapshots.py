@@ -132,7 +132,7 @@ async def test_a_session_that_ends_as_its_cut_is_granted_does_not_hang(serve, mo
     await job.join(zeros(4))
     reader = await job.join(zeros(4), readonly=True)
     session = reader._member.session
-    call = session.call
+    call = session._call
 
     async def call_and_end(work):
         if isinstance(answer := await call(work), Taken):
@@ -140,7 +140,7 @@ async def test_a_session_that_ends_as_its_cut_is_granted_does_not_hang(serve, mo
         return answer
 
     reader.reset(zeros(4))
-    monkeypatch.setattr(session, "call", call_and_end)
+    monkeypatch.setattr(session, "_call", call_and_end)
     with pytest.raises(aps.UnavailableError, match="the test says so"):
         await reader.snapshot()
 

@@ -1,1 +1,1 @@
-"""The key-value store's workings: `values` reads a call's arguments, and `ring` moves them."""
+"""The key-value store's workings: `values` reads arguments as `moves`; `tables` queues them."""

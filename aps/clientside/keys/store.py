@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aps.base.errors import UsageError
-from aps.clientside.keys.ring import Keyring
 from aps.clientside.keys.selection import scatter
+from aps.clientside.keys.tables import KeyTables
 from aps.clientside.keys.values import several
-from aps.clientside.membership import Membership
 from aps.clientside.options import Options
 from aps.clientside.participant import Participant
 from aps.clientside.session import Session
@@ -60,8 +59,8 @@ class KVStore(Participant):
             token=token,
             tls=tls,
         )
-        self._member = Membership(checked)
-        self._ring = Keyring(self._member, check_finite)
+        super().__init__(checked)
+        self._keys = KeyTables(self._tables, check_finite)
         self._default = patterns(optimizer, checked.workers)
 
     async def start(self) -> None:
@@ -70,7 +69,7 @@ class KVStore(Participant):
 
     async def init(self, key: Any, value: Any, optimizer: Optimizer | None = None) -> None:
         """Make a key. The first worker's value is kept, and the others' are ignored."""
-        await self._ring.init(key, value, optimizer)()
+        await self._keys.init(key, value, optimizer)()
 
     async def init_rows(
         self,
@@ -83,7 +82,7 @@ class KVStore(Participant):
         dtype: Any = "float32",
     ) -> None:
         """Make a key that is reached by `rows=`. The servers draw its values, around 0."""
-        await self._ring.init_rows(key, shape, dtype, optimizer, scatter(std, seed))()
+        await self._keys.init_rows(key, shape, dtype, optimizer, scatter(std, seed))()
 
     async def set_optimizer(self, optimizer: Optimizer) -> None:
         """After queued work, set the rule of every key, now and later, with none of its own."""
@@ -91,33 +90,34 @@ class KVStore(Participant):
         rules = patterns(optimizer, self._member.options.workers)
         if not rules:
             raise UsageError("set_optimizer() needs a rule, such as aps.SGD(lr=0.1)")
-        await self._ring.settle()
+        await self._keys.settle()
         await self._member.live().change(m.Default(self._member.options.group, rules, weak=False))
 
     def push(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> Operation:
         """Queue a gradient for the key's rule. Devices' arrays are summed, and None is skipped."""
-        return self._ring.call(self._ring.writes(GRAD, key, value, rows), priority)()
+        return self._keys.call(self._keys.writes(GRAD, key, value, rows), priority)()
 
     def assign(self, key: Any, value: Any, *, rows: Any = None, priority: int = 0) -> Operation:
         """Queue `value` to replace the key's. The rule's state stays."""
-        return self._ring.call(self._ring.writes(ASSIGN, key, value, rows), priority)()
+        return self._keys.call(self._keys.writes(ASSIGN, key, value, rows), priority)()
 
     def pull(self, key: Any, out: Any = None, *, rows: Any = None, priority: int = 0) -> Operation:
         """Queue a pull into every array of `out`. Without `out`, awaiting it gives a new array."""
-        return self._ring.call(self._ring.pulls(key, out, rows), priority, as_list=several(key))()
+        return self._keys.call(self._keys.pulls(key, out, rows), priority, as_list=several(key))()
 
     def pushpull(
         self, key: Any, value: Any, out: Any = None, *, rows: Any = None, priority: int = 0
     ) -> Operation:
         """Queue a push, and behind it a pull into `out`, or else into `value`."""
-        return self._ring.call(self._ring.both(key, value, out, rows), priority)()
+        return self._keys.call(self._keys.both(key, value, out, rows), priority)()
 
     async def broadcast(self, key: Any, value: Any, out: Any, *, priority: int = 0) -> None:
         """`init`, and then a pull into `out`."""
-        pull = self._ring.call(self._ring.pulls(key, out), priority)
+        pull = self._keys.call(self._keys.pulls(key, out), priority)
         await self.init(key, value)
         await pull()
 
     async def _begin(self, session: Session) -> None:
-        if self._default and not session.options.readonly:
-            await session.change(m.Default(session.options.group, self._default, weak=True))
+        options = session.options
+        if self._default and not options.readonly:
+            await session.change(m.Default(options.group, self._default, weak=True))

@@ -7,7 +7,6 @@ second, which runs on the loop.
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,50 +18,42 @@ from aps.arrays.buffer import PASS_A_COPY, Buffer
 from aps.arrays.host import Tensor, on_host
 from aps.arrays.ids import read_ids
 from aps.base import limits
-from aps.base.errors import MismatchError, UsageError
+from aps.base.errors import ApsError, MismatchError, UsageError, fill_in
 from aps.base.loops import everyone, ticks
 from aps.clientside import options, snapshots
 from aps.clientside.binding import Work
 from aps.clientside.control_link import FIRST_NOTICE
 from aps.clientside.keys import values
+from aps.clientside.keys.moves import KnownKey, Move, fits, keys_of, require_fit, tensor_of
 from aps.clientside.keys.selection import Selection, row_layout
 from aps.clientside.keys.values import Key
-from aps.clientside.membership import Membership
 from aps.clientside.row_table import RemoteRows
 from aps.clientside.session import Session
-from aps.clientside.table import RemoteTable, attach
-from aps.coq import Job, Operation
+from aps.clientside.table_set import TableSet
+from aps.coq import Operation
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD, PULL
 from aps.spec.layout import Layout
-from aps.spec.rules import Optimizer, RuleSpec, patterns
+from aps.spec.rules import Optimizer, Rule, patterns
 
 log = logging.getLogger("aps")
 
 SPLIT_FROM = 1_000_000  # elements; a smaller key lives whole on one server
-AT_ONCE = 32  # keys being initialised or looked up
 
 
-@dataclass(eq=False)
-class Entry:
-    key: Key
-    name: str  # of its table
-    table: RemoteTable | None = None
-    pending: Job | None = None  # the latest call that had to look a key up first
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+class KeyTables:
+    """Turns calls that name keys into writes and pulls of those keys' tables.
 
+    The key-value stores and the torch adapter's embeddings call it. Calls for one key take effect
+    in the order that they were queued, even while the key is being looked up. A key is looked up
+    when a session first uses it, so a client needn't have made it.
+    """
 
-# GRAD, ASSIGN or PULL. With no tensor, a push is skipped and a pull makes a new array.
-Move = tuple[int, Entry, Tensor | Selection | None]
-
-
-class Keyring:
-    def __init__(self, member: Membership, check_finite: bool) -> None:
-        self._member = member
+    def __init__(self, tables: TableSet, check_finite: bool) -> None:
+        self._tables, self._member = tables, tables.member
         self._check_finite = options.flag("check_finite", check_finite)
-        self._entries: dict[Key, Entry] = {}
+        self._known: dict[Key, KnownKey] = {}
         self._sides: Sides = {}
-        self._room = asyncio.Semaphore(AT_ONCE)
 
     def init(self, key: Any, value: Any, optimizer: Optimizer | None) -> Work[None]:
         self._member.require_worker("init a key")
@@ -70,19 +61,19 @@ class Keyring:
         for each, given in values.paired(key, value, "value"):
             # Copies on several devices are one value, not terms of a sum.
             given = given[0] if values.several(given) and given else given
-            [(_, entry, tensor)] = self.writes(ASSIGN, each, given)
+            [(_, known, tensor)] = self.writes(ASSIGN, each, given)
             assert isinstance(tensor, Tensor)
             layout = Layout(tensor.dtype.name, (str(each),), (tensor.shape,))
-            table = m.Declaration(entry.name, layout, rules, whole=layout.size < SPLIT_FROM)
-            tables.append((entry, table, tensor))
+            table = m.Declaration(known.name, layout, rules, whole=layout.size < SPLIT_FROM)
+            tables.append((known, table, tensor))
 
         async def initialise() -> None:
             session = self._member.live()
             step = await session.rounds_passed()
             # A failure cancels nothing, since other workers may be waiting for those keys.
             tasks = [
-                session.spawn(self._initialise(session, entry, replace(t, first_round=step), value))
-                for entry, t, value in tables
+                session.spawn(self._declare(session, known, replace(t, first_round=step), value))
+                for known, t, value in tables
             ]
             await asyncio.shield(asyncio.gather(*tasks, return_exceptions=True))
             for task in tasks:
@@ -100,40 +91,59 @@ class Keyring:
     ) -> Work[None]:
         self._member.require_worker("init a key")
         self._member.running()
-        entry = self._entry(values.plain_key(key))
+        known = self._known_key(values.plain_key(key))
         rules = patterns(optimizer, self._member.options.workers)
-        layout = row_layout(entry.key, shape, dtype)
-        table = m.Declaration(entry.name, layout, rules, loose=True, scatter=first)
+        layout = row_layout(known.key, shape, dtype)
+        table = m.Declaration(known.name, layout, rules, loose=True, scatter=first)
 
         async def initialise() -> None:
             await (session := self._member.live()).opened()
-            await asyncio.shield(session.spawn(self._initialise(session, entry, table, None)))
+            await asyncio.shield(session.spawn(known.handle.declare(session, table, None)))
 
         return initialise
 
-    async def equip(self, key: Key, rule: RuleSpec) -> None:
+    def is_equipped(self, key: Key, rule: Rule) -> bool:
+        return self._known_key(key).handle.is_equipped(rule)
+
+    async def equip(self, key: Key, rule: Rule) -> None:
         """Have the servers compile a rule that pushes will bring."""
-        entry, session = self._entry(key), self._member.live()
+        known, session = self._known_key(key), self._member.live()
         await session.opened()
-        await self._find(session, entry, False, asyncio.Event())
-        assert entry.table
-        await entry.table.change(m.Equip(0, "push", (rule,)))
+        await self._find(session, known, False, asyncio.Event())
+        table = known.handle.remote
+        assert table
+        await table.equip("push", rule)
 
     async def settle(self) -> None:
         """Finish queued work, and wait for the rounds that it is part of."""
         await self._member.wait()
         session = self._member.live()
-        tables = [e.table for e in self._entries.values() if e.table and _found(e, session)]
+        handles = [known.handle for known in self._known.values()]
+        tables = [each.remote for each in handles if each.remote and each.is_open_in(session)]
         await everyone(snapshots.change_after(table, -1) for table in tables if table.paced)
+
+    def assign_rows(self, key: Key, rows: Any, value: Any) -> Callable[[], Operation]:
+        return self.call(self.writes(ASSIGN, key, value, rows), 0)
+
+    def push_rows(
+        self, key: Key, rows: Any, value: Any, rule: Rule | None
+    ) -> Callable[[], Operation]:
+        """The hyperparameters of `rule` replace the table's for this push. `equip` it first."""
+        [(kind, known, selection)] = self.writes(GRAD, key, value, rows)
+        assert isinstance(selection, Selection)
+        terms = m.Terms(rules=(rule.spec(),), groups=(0,)) if rule else None
+        return self.call([(kind, known, Selection(selection.ids, selection.tensor, terms))], 0)
 
     def writes(self, kind: int, key: Any, value: Any, rows: Any = None) -> list[Move]:
         self._member.require_worker("write")
         if kind == GRAD and values.several(key) and rows is None:
             key, value = values.merged(key, value)
         moves = self._moves(kind, key, value, "value", rows)
-        for _, entry, what in moves:
-            if kind != GRAD and not _tensor(what):
-                raise UsageError(f"the value for key {entry.key!r} must be an array, not None")
+        for _, known, what in moves:
+            if kind != GRAD and not tensor_of(what):
+                raise UsageError(
+                    f"the value for key {known.key!r} must be an array, not None", **known.fields
+                )
         return moves
 
     def pulls(self, key: Any, out: Any, rows: Any = None) -> list[Move]:
@@ -141,10 +151,12 @@ class Keyring:
         if out is None:
             nothing = [None] * len(key) if values.several(key) else None
             return self._moves(PULL, key, nothing, "out", rows)
-        moves = [move for move in self._moves(PULL, key, out, "out", rows) if _tensor(move[2])]
-        for _, entry, what in moves:
-            if (tensor := _tensor(what)) and not tensor.writable:
-                raise UsageError(f"out for key {entry.key!r} is read-only; {PASS_A_COPY}")
+        moves = [move for move in self._moves(PULL, key, out, "out", rows) if tensor_of(move[2])]
+        for _, known, what in moves:
+            if (tensor := tensor_of(what)) and not tensor.writable:
+                raise UsageError(
+                    f"out for key {known.key!r} is read-only; {PASS_A_COPY}", **known.fields
+                )
         return moves
 
     def both(self, key: Any, value: Any, out: Any, rows: Any = None) -> list[Move]:
@@ -153,7 +165,7 @@ class Keyring:
             return pushes
         pulls = self.pulls(key, value if out is None else out, rows)
         # Each key's pull goes right behind its push, so that both directions are busy.
-        places = {entry: place for place, (_, entry, _) in enumerate(pushes)}
+        places = {known: place for place, (_, known, _) in enumerate(pushes)}
         return sorted(pushes + pulls, key=lambda move: places[move[1]])
 
     def call(
@@ -164,26 +176,30 @@ class Keyring:
             raise UsageError(f"priority must be a whole number, not {priority!r}")
         return partial(self._queue, moves, int(priority), as_list)
 
-    def _entry(self, key: Key) -> Entry:
-        if not (entry := self._entries.get(key)):
+    def _known_key(self, key: Key) -> KnownKey:
+        if not (known := self._known.get(key)):
             name = limits.name("a key", f"{self._member.options.group}[{key!r}]")
-            entry = self._entries[key] = Entry(key, name)
-        return entry
+            known = self._known[key] = KnownKey(key, name, self._tables.handle(name))
+        return known
 
     def _moves(self, kind: int, key: Any, arrays: Any, role: str, rows: Any) -> list[Move]:
         self._member.running()
         moves: list[Move] = []
         lists = None if rows is None else (ids for _, ids in values.paired(key, rows, "rows"))
         for each, value in values.paired(key, arrays, role):
-            entry = self._entry(each)
-            table = None if lists else entry.table
-            if type(value) is np.ndarray and table and _fits(value, table.layout):
-                moves.append((kind, entry, on_host(value)))  # the usual case, kept short
+            known = self._known_key(each)
+            table = None if lists else known.handle.remote
+            if type(value) is np.ndarray and table and fits(value, table.layout):
+                moves.append((kind, known, on_host(value)))  # the usual case, kept short
             else:
-                tensor = values.tensor(each, value, role, self._sides)
+                try:
+                    tensor = values.tensor(each, value, role, self._sides)
+                except ApsError as error:
+                    fill_in(error, **known.fields)
+                    raise
                 what = Selection(read_ids(next(lists), self._sides), tensor) if lists else tensor
-                _require_fit(entry, what)
-                moves.append((kind, entry, what))
+                require_fit(known, what)
+                moves.append((kind, known, what))
         for side in self._sides.values():
             side.mark()
         return moves
@@ -191,20 +207,20 @@ class Keyring:
     def _queue(self, moves: Sequence[Move], priority: int, as_list: bool) -> Operation:
         session = self._member.live()
         coroutines = len(moves) * (len(session.links) + 1) + 1
-        operation = session.queue.begin(coroutines, priority, partial(_keys_of, moves))
-        for _, entry, _ in moves:
-            if not _found(entry, session) or (entry.pending and not entry.pending.done):
+        operation = session.queue.begin(coroutines, priority, partial(keys_of, moves))
+        for _, known, _ in moves:
+            if not known.handle.is_open_in(session) or (known.pending and not known.pending.done):
                 break
         else:
             self._issue(operation, moves, as_list)
             return operation
         # Later calls for these keys wait behind this one, which keeps each key's order.
-        earlier = dict.fromkeys(entry.pending for _, entry, _ in moves if entry.pending)
-        job = session.queue.put(
+        earlier = dict.fromkeys(known.pending for _, known, _ in moves if known.pending)
+        look_up = session.queue.put(
             self._look_up(session, operation, moves, as_list), operation, earlier
         )
-        for _, entry, _ in moves:
-            entry.pending = job
+        for _, known, _ in moves:
+            known.pending = look_up
         return operation
 
     async def _look_up(
@@ -212,23 +228,23 @@ class Keyring:
     ) -> None:
         cancelled = asyncio.Event()
         operation.on_cancel.append(cancelled.set)
-        written = {entry for kind, entry, _ in moves if kind != PULL}
-        if unknown := dict.fromkeys(e for _, e, _ in moves if not _found(e, session)):
+        written = {known for kind, known, _ in moves if kind != PULL}
+        if unknown := dict.fromkeys(e for _, e, _ in moves if not e.handle.is_open_in(session)):
 
             async def find_all() -> None:
                 await session.opened()
                 await everyone(self._find(session, e, e not in written, cancelled) for e in unknown)
 
             await session.queue.until(session.spawn(find_all()))
-        for _, entry, tensor in moves:
-            _require_fit(entry, tensor)
+        for _, known, tensor in moves:
+            require_fit(known, tensor)
         moves = [move for move in moves if move[0] != PULL or not cancelled.is_set()]
         self._issue(operation, moves, as_list)
 
     def _issue(self, operation: Operation, moves: Sequence[Move], as_list: bool) -> None:
         made: list[object] = []
-        for kind, entry, tensor in moves:
-            table = entry.table
+        for kind, known, tensor in moves:
+            table = known.handle.remote
             assert table
             if isinstance(tensor, Selection):
                 assert isinstance(table, RemoteRows)
@@ -238,7 +254,7 @@ class Keyring:
             if kind == PULL and not tensor:
                 made.append(array := np.empty(layout.shapes[0], layout.element))
                 tensor = on_host(array)
-            buffer = Buffer.around(tensor, "value", entry.name, layout, self._sides)
+            buffer = Buffer.around(tensor, "value", known.name, layout, self._sides)
             if kind == PULL:
                 table.pull(operation, buffer)
             elif tensor or table.paced:  # the others' round can't close without a word from us
@@ -246,80 +262,25 @@ class Keyring:
         if made:
             operation.result = made if as_list else made[0]
 
-    async def _initialise(
-        self, session: Session, entry: Entry, declaration: m.Declaration, tensor: Tensor | None
+    async def _declare(
+        self, session: Session, known: KnownKey, declaration: m.Declaration, tensor: Tensor
     ) -> None:
-        async with entry.lock, self._room:
-            attached = await attach(session, declaration)
-            if not _found(entry, session):
-                table = _opened(session, attached)
-                if attached.initialise and isinstance(table, RemoteRows):
-                    await table.fill()
-                elif attached.initialise:
-                    layout = attached.layout
-                    await table.initialise(
-                        Buffer.around(tensor, "value", entry.name, layout, self._sides)
-                    )
-                entry.table = table
+        def first_values(layout: Layout) -> Buffer:
+            return Buffer.around(tensor, "value", known.name, layout, self._sides)
+
+        await known.handle.declare(session, declaration, first_values)
 
     async def _find(
-        self, session: Session, entry: Entry, patient: bool, cancelled: asyncio.Event
+        self, session: Session, known: KnownKey, patient: bool, cancelled: asyncio.Event
     ) -> None:
         """A pull may be early, so it gives any other worker `timeout` to begin the key's init."""
-        waited, monitor, name = 0.0, session.monitor, session.options.name
-        pauses = ticks(0.05)
-        while not await self._open(session, entry) and not (patient and cancelled.is_set()):
-            alone = monitor.workers <= 1 and not session.options.readonly
-            if not patient or alone or waited > session.options.timeout:
-                raise MismatchError(f"there is no key {entry.key!r} in this store; init() it first")
+        waited, pauses, given = 0.0, ticks(0.05), self._member.options
+        while not await known.handle.find(session) and not (patient and cancelled.is_set()):
+            alone = session.workers <= 1 and not given.readonly
+            if not patient or alone or waited > given.timeout:
+                raise MismatchError(
+                    f"there is no key {known.key!r} in this store; init() it first", **known.fields
+                )
             before, waited = waited, waited + await anext(pauses)
             if before < FIRST_NOTICE <= waited:
-                log.warning("%s is waiting for a worker to init key %r", name, entry.key)
-
-    async def _open(self, session: Session, entry: Entry) -> bool:
-        async with entry.lock, self._room:
-            if not _found(entry, session):
-                answer = await session.call(session.monitor.ask(m.Find(entry.name), m.Message))
-                if not isinstance(answer, m.Attached):
-                    return False
-                await session.call(session.monitor.reach(answer.event))
-                entry.table = _opened(session, answer)
-        return True
-
-
-def _opened(session: Session, attached: m.Attached) -> RemoteTable:
-    table = (RemoteRows if attached.layout.by_row else RemoteTable)(session, attached)
-    table.open(attached.table)
-    return table
-
-
-def _keys_of(moves: Sequence[Move]) -> str:
-    return ", ".join(dict.fromkeys(f"key {entry.key!r}" for _, entry, _ in moves))
-
-
-def _tensor(what: Tensor | Selection | None) -> Tensor | None:
-    return what.tensor if isinstance(what, Selection) else what
-
-
-def _found(entry: Entry, session: Session) -> bool:
-    return bool(entry.table and entry.table.session is session)
-
-
-def _fits(array: Any, layout: Layout) -> bool:
-    return bool(
-        array.shape == layout.shapes[0] and array.dtype == layout.element and not layout.by_row
-    )
-
-
-def _require_fit(entry: Entry, tensor: Tensor | Selection | None) -> None:
-    if entry.table:
-        layout = entry.table.layout
-        if isinstance(tensor, Selection):
-            tensor.require_fit(entry.key, layout)
-        elif layout.by_row:
-            raise MismatchError(f"key {entry.key!r} is from init_rows(); say which with rows=")
-        elif tensor and not _fits(tensor, layout):
-            raise MismatchError(
-                f"key {entry.key!r} holds {layout.dtype} of shape {layout.shapes[0]}, but this "
-                f"array is {tensor.dtype} of shape {tensor.shape}; cast or reshape it"
-            )
+                log.warning("%s is waiting for a worker to init key %r", given.name, known.key)
