@@ -144,11 +144,9 @@ class CoQueue:
         self, coroutines: int, priority: int = 0, subject: Subject = lambda: "the job"
     ) -> Operation:
         """Start an operation, if there is room for all its coroutines. Higher priority is first."""
-        if len(self._unfinished) + coroutines > self._capacity:
+        if (total := len(self._unfinished) + coroutines) > self._capacity:
             fix = "wait() for some before queueing more"
-            limits.at_most(
-                len(self._unfinished) + coroutines, self._capacity, "queued transfers", fix
-            )
+            limits.at_most(total, self._capacity, "queued transfers", fix)
         return Operation(self.meter, priority, self._divider, subject)
 
     def put(
@@ -177,10 +175,8 @@ class CoQueue:
 
     def put_between(self, work: Callable[[], "asyncio.Future[Any]"]) -> Operation:
         """Queue `work` behind every operation so far, and ahead of every later one."""
-        earlier, operation = (
-            dict.fromkeys(queued.operation for queued in self._unfinished),
-            self.begin(1),
-        )
+        earlier = dict.fromkeys(queued.operation for queued in self._unfinished)
+        operation = self.begin(1)
 
         async def between() -> None:
             try:
