@@ -154,7 +154,8 @@ class Server:
         if not (is_loopback(self.address.host) or settings.access.token or self._insecure):
             raise UsageError(
                 f"anyone who can reach {self.address} could read and change the model; "
-                "set APS_TOKEN to a secret, or pass --insecure if you trust this network"
+                "set APS_TOKEN to a secret, or pass --insecure if you trust this network",
+                server=self.address,
             )
         public = public_address(self._host, self.address, self._advertise, self._join)
         own = f"{runtime.current().hostname()}:{self.address.port}"

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from aps.arrays.adopt import Sides, adopt, follow
 from aps.arrays.gpu import Exported
 from aps.arrays.host import Tensor
-from aps.base.errors import MismatchError, NonFiniteError, UsageError
+from aps.base.errors import MismatchError, NonFiniteError, UsageError, fill_in
 from aps.spec.layout import Layout, Piece, gaps
 
 PASS_A_COPY = "pass a copy in NumPy, torch or CuPy"
@@ -37,7 +37,7 @@ class Buffer:
         self.layout = layout or _layout(tensors, role)
         if layout and tensors:
             own = _layout(tensors, role)
-            layout.require(own, f"table {table!r}", role, subset=role == "grad")
+            layout.require(own, table, role, subset=role == "grad")
         self.tensors = [tensors.get(name) for name in self.layout.names]
         self.absent = frozenset(i for i, tensor in enumerate(self.tensors) if tensor is None)
         self.staged = any(tensor.staged for tensor in tensors.values())
@@ -84,7 +84,9 @@ class Buffer:
                 fix = "skip this step" if self.role == "grad" else "check where they come from"
                 raise NonFiniteError(
                     f"tensor {name!r} of {self.role} for table {self.table!r} holds NaN or "
-                    f"infinity, so nothing was sent; {fix}, or lower the learning rate"
+                    f"infinity, so nothing was sent; {fix}, or lower the learning rate",
+                    table=self.table,
+                    tensor=name,
                 )
 
     def read(self, pieces: Sequence[Piece]) -> list[memoryview]:
@@ -126,13 +128,29 @@ class Buffer:
             if array is None and self.role == "grad":
                 continue
             what = f"{self.role}[{name!r}]" if self._items else self.role
-            tensors[name] = adopt(array, what, self.sides)
+            try:
+                tensors[name] = adopt(array, what, self.sides)
+            except UsageError as error:
+                fill_in(error, table=self.table, tensor=name)
+                raise
             if self.role == "param" and (twin := owners.setdefault(id(array), name)) != name:
-                raise UsageError(f"{what} is also under {twin!r}; give tied weights one name")
+                raise UsageError(
+                    f"{what} is also under {twin!r}; give tied weights one name",
+                    table=self.table,
+                    tensor=name,
+                )
             if tensors[name].copied:
-                raise UsageError(f"{what} gives DLPack a copy, not its own memory; {PASS_A_COPY}")
+                raise UsageError(
+                    f"{what} gives DLPack a copy, not its own memory; {PASS_A_COPY}",
+                    table=self.table,
+                    tensor=name,
+                )
             if self.role == "param" and not tensors[name].writable:
-                raise UsageError(f"{what} is read-only, and pulls write into it; {PASS_A_COPY}")
+                raise UsageError(
+                    f"{what} is read-only, and pulls write into it; {PASS_A_COPY}",
+                    table=self.table,
+                    tensor=name,
+                )
         return tensors
 
 

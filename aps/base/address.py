@@ -108,7 +108,9 @@ def parse(addresses: str | Iterable[str]) -> Where:
     limits.at_most(len(servers), limits.SERVERS, "servers", "use fewer")
     for index, server in enumerate(servers):
         if server in servers[:index]:
-            raise UsageError(f"{server} is in the address twice; list each server once")
+            raise UsageError(
+                f"{server} is in the address twice; list each server once", server=server
+            )
     return tuple(servers)
 
 

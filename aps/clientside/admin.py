@@ -83,7 +83,8 @@ async def _require_no_orphan(registry: "Registry", access: Access, timeout: floa
             if welcome and welcome.full:
                 raise UnavailableError(
                     f"server {node.address} holds a shard that etcd has lost track of, so the job "
-                    "can't be saved; see its log, or stop the job unsaved with `aps stop --force`"
+                    "can't be saved; see its log, or stop the job unsaved with `aps stop --force`",
+                    server=node.address,
                 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from aps.base.errors import CheckpointError, MismatchError, UnavailableError, UsageError
+from aps.base.errors import CheckpointError, MismatchError, UnavailableError, UsageError, fields
 from aps.base.loops import everyone
 from aps.protocol import messages as m
 from aps.protocol.job import in_one_place, mismatch, require_same, restarted
@@ -144,7 +144,8 @@ async def _require_replaced_gone(survivor: Channel, job: Servers, discovered: bo
             raise mismatch(before, job) from None
         raise UnavailableError(
             f"{error}, but etcd names an empty one in its place; try again when that server "
-            "has put etcd right, or if it is gone, run `aps stop --force` and start again"
+            "has put etcd right, or if it is gone, run `aps stop --force` and start again",
+            **fields(error),
         ) from None
 
 
@@ -156,4 +157,7 @@ def _require_distinct(job: Servers) -> None:
     named: dict[int, m.ServerId] = {}
     for server in job:
         if (twin := named.setdefault(server.instance, server)) is not server:
-            raise UsageError(f"{twin.address} and {server.address} are one server; list it once")
+            raise UsageError(
+                f"{twin.address} and {server.address} are one server; list it once",
+                server=server.address,
+            )

@@ -148,7 +148,8 @@ class ControlLink:
         except TimeoutError:
             raise UnavailableError(
                 f"server {channel.address} can't reach the lead, {self._channels[0].address}; "
-                "start the lead with --advertise and an address that the other servers can use"
+                "start the lead with --advertise and an address that the other servers can use",
+                server=channel.address,
             ) from None
 
     def _heartbeat(self) -> m.Heartbeat:

@@ -72,7 +72,9 @@ class RemoteRows(RemoteTable):
             raise NonFiniteError(
                 f"the rows for table {write.source.table!r} hold NaN or infinity, or a repeated "
                 "id's sum overflows, so nothing was sent; skip this step, or lower the "
-                "learning rate"
+                "learning rate",
+                table=self.name,
+                tensor=layout.names[0],
             )
         write.batches, write.refused = self._batches(distinct, values), False
 

@@ -30,9 +30,9 @@ class RemoteTable:
 
     _transfer_type = Transfer
 
-    def __init__(self, session: Session, attached: m.Attached) -> None:
+    def __init__(self, session: Session, name: str, attached: m.Attached) -> None:
         self.session, self._queue, self._options = session, session.queue, session.options
-        self.id, self.layout = 0, attached.layout
+        self.name, self.id, self.layout = name, 0, attached.layout
         self.mode = attached.consistency or Async()
         self.paced = self.mode != Async()
         self.attached = attached

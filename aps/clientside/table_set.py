@@ -90,7 +90,7 @@ class TableHandle:
             self._declaration = declaration
             if self.is_open_in(session):
                 return False
-            table = _remote(session, attached)
+            table = _remote(session, self.name, attached)
             table.open(attached.table)
             if attached.initialise:
                 if before_ready:
@@ -110,7 +110,7 @@ class TableHandle:
                 if not (attached := await _describe(session, self.name, patient=False)):
                     return False
                 await session.reach(attached.event)
-                self.remote = _remote(session, attached)
+                self.remote = _remote(session, self.name, attached)
                 self.remote.open(attached.table)
         return True
 
@@ -119,7 +119,8 @@ class TableHandle:
         session = self._member.live()
         assert self.remote
         if self.remote.session is not session:
-            earlier, self.remote = self.remote, _remote(session, self.remote.attached)
+            earlier = self.remote
+            self.remote = _remote(session, self.name, earlier.attached)
             self.remote.assume_versions(earlier.versions)
             session.background(self._reopen(session, self.remote))
         return self.remote
@@ -150,13 +151,14 @@ class TableHandle:
         if attached.initialise:  # ending the session drops the table again
             raise UnavailableError(
                 f"table {self.name!r} is newer than the checkpoint that the job went "
-                "back to; start this worker again"
+                "back to; start this worker again",
+                table=self.name,
             )
         table.open(attached.table)
 
 
-def _remote(session: Session, attached: m.Attached) -> RemoteTable:
-    return (RemoteRows if attached.layout.by_row else RemoteTable)(session, attached)
+def _remote(session: Session, name: str, attached: m.Attached) -> RemoteTable:
+    return (RemoteRows if attached.layout.by_row else RemoteTable)(session, name, attached)
 
 
 async def _describe(session: Session, name: str, patient: bool) -> m.Attached | None:

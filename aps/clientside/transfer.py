@@ -206,7 +206,9 @@ class Transfer:
         if (sequence, block) != self._cursor:
             if (sequence, block) < self._cursor:  # a backup has had to take over with no record
                 lost = f"server {self.link.address} lacks writes that its shard had acknowledged"
-                return self.link.fail(EvictedError(f"{lost}; the next call joins again"))
+                return self.link.fail(
+                    EvictedError(f"{lost}; the next call joins again", server=self.link.address)
+                )
             self.link.trouble = 0.0
         self._cursor, self._credit = (sequence, block), credit
         if self.residual:

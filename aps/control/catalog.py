@@ -107,9 +107,11 @@ class Catalog:
 
     def _reconcile(self, entry: CatalogEntry, asked: m.Declaration, readonly: bool) -> None:
         table = entry.table
-        table.layout.require(asked.layout, f"table {table.name!r}", "this client's")
+        table.layout.require(asked.layout, table.name, "this client's")
         if table.group != asked.group and not readonly:
-            raise MismatchError(f"table {table.name!r} belongs to {table.group!r}; use another")
+            raise MismatchError(
+                f"table {table.name!r} belongs to {table.group!r}; use another", table=table.name
+            )
         if asked.rules and table.rules:
             names = table.layout.names
             pairs = zip(names, choose(table.rules, names), choose(asked.rules, names), strict=True)
@@ -117,7 +119,9 @@ class Catalog:
                 if ours.kind != theirs.kind:
                     raise MismatchError(
                         f"tensor {name!r} of table {table.name!r} is updated by {ours.kind}, but "
-                        f"this client asks for {theirs.kind}; use the same rule, or another table="
+                        f"this client asks for {theirs.kind}; use the same rule, or another table=",
+                        table=table.name,
+                        tensor=name,
                     )
         elif asked.rules and not readonly and entry.initialiser is None:
             entry.table = replace(table, rules=asked.rules)

@@ -82,7 +82,8 @@ class Group:
         if consistency and self.consistency not in (None, consistency):
             raise MismatchError(
                 f"the workers of {self.name!r} use {self.consistency}, but this client asks for "
-                f"{consistency}; use the same consistency, or another table="
+                f"{consistency}; use the same consistency, or another table=",
+                table=self.name,
             )
 
     def adopt(self, consistency: Consistency | None) -> None:

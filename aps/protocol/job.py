@@ -35,11 +35,13 @@ def restarted(server: object, *, saves: bool = False) -> UnavailableError:
     if saves:
         return UnavailableError(
             f"server {server} has restarted, so the writes since the job's last checkpoint are "
-            "lost; the next call restores that checkpoint, and joins again"
+            "lost; the next call restores that checkpoint, and joins again",
+            server=server,
         )
     return UnavailableError(
         f"server {server} has restarted, and its shards are gone; "
-        "restart the job's other servers too, and start the job again"
+        "restart the job's other servers too, and start the job again",
+        server=server,
     )
 
 

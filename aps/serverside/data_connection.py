@@ -217,7 +217,9 @@ class DataConnection(Handler):
             raise ProtocolError(f"this session can't send a frame of kind {kind}")
         table.require_block(kind, block, length, form)
         if kind != ASSIGN and table.initialiser:
-            raise ProtocolError(f"table {table.shard.name!r} needs its first values")
+            raise ProtocolError(
+                f"table {table.shard.name!r} needs its first values", table=table.shard.name
+            )
 
     def _open(self, table: int) -> tuple[Table, Cursor]:
         if table not in self._opened:

@@ -158,9 +158,14 @@ class JobShard:
         peers = self._settings.peers
         for server in (server for server in self.job if server.instance in instances):
             if await self.events.hears(server.instance):
-                raise MismatchError(f"the job's server {server.address} is still running")
+                raise MismatchError(
+                    f"the job's server {server.address} is still running", server=server.address
+                )
             if peers and await peers.may_be_alive(server.instance):
-                raise MismatchError(f"the job's server {server.address} is silent but may be alive")
+                raise MismatchError(
+                    f"the job's server {server.address} is silent but may be alive",
+                    server=server.address,
+                )
         return m.Done()
 
     def _report(self) -> m.Following:

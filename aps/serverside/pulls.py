@@ -102,12 +102,14 @@ def asked(table: Table, cursor: Cursor, header: Header, slot: Slot | None) -> Pu
     kind, urgency, _, follows, block, length, value = header
     shard, where = table.shard, (table, cursor, follows, block, urgency)
     if table.initialiser or (kind == PULL) == shard.layout.by_row:
-        raise ProtocolError(f"table {shard.name!r} has no block {block} to pull")
+        raise ProtocolError(f"table {shard.name!r} has no block {block} to pull", table=shard.name)
     if isinstance(shard, RowShard):
         if not slot or length % ID_BYTES or length // ID_BYTES > shard.layout.rows_per_block:
-            raise ProtocolError(f"{length} bytes are no list of rows of table {shard.name!r}")
+            raise ProtocolError(
+                f"{length} bytes are no list of rows of table {shard.name!r}", table=shard.name
+            )
         return RowPull(*where, value, lists=deque([shard.listed(slot.bytes[:length])]))
     stride, halved = MANNER.unpack_from(slot.bytes) if slot else (1, False)
     if block >= len(shard.blocks) or length not in (0, MANNER.size) or not stride:
-        raise ProtocolError(f"table {shard.name!r} has no block {block} to pull")
+        raise ProtocolError(f"table {shard.name!r} has no block {block} to pull", table=shard.name)
     return Pull(*where, value >> 32, value & REPLIES, stride, halved)

@@ -161,26 +161,32 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
             start = end
         return pieces
 
-    def require(self, other: "Layout", ours: str, theirs: str, *, subset: bool = False) -> None:
+    def require(self, other: "Layout", table: str, theirs: str, *, subset: bool = False) -> None:
         """Raise unless `other` has the same tensors, in any order, or with `subset` some of them.
 
-        `ours` and `theirs` say whose the two layouts are.
+        This layout is that of `table`, and `theirs` says whose the other is.
         """
-        if difference := self._difference(other, ours, theirs, subset):
-            raise MismatchError(f"{difference}; the names, shapes and dtype must be the same")
+        if difference := self._difference(other, f"table {table!r}", theirs, subset):
+            text, tensor = difference
+            raise MismatchError(
+                f"{text}; the names, shapes and dtype must be the same", table=table, tensor=tensor
+            )
 
-    def _difference(self, other: "Layout", ours: str, theirs: str, subset: bool) -> str | None:
+    def _difference(
+        self, other: "Layout", ours: str, theirs: str, subset: bool
+    ) -> tuple[str, str | None] | None:
+        """The first one in words, with the tensor that it is in, if any."""
         if other.by_row != self.by_row:
             calls = ("init_rows()", "init()")[:: 1 if self.by_row else -1]
-            return f"{ours} is from {calls[0]} but {theirs} is from {calls[1]}"
+            return f"{ours} is from {calls[0]} but {theirs} is from {calls[1]}", None
         if other.dtype != self.dtype:
-            return f"{ours} is {self.dtype} but {theirs} is {other.dtype}"
+            return f"{ours} is {self.dtype} but {theirs} is {other.dtype}", None
         found = dict(zip(other.names, other.shapes, strict=True))
         for name, shape in zip(self.names, self.shapes, strict=True):
             if name not in found and not subset:
-                return f"{ours} has a tensor {name!r} of shape {shape} that {theirs} lacks"
+                return f"{ours} has a tensor {name!r} of shape {shape} that {theirs} lacks", name
             if (given := found.pop(name, shape)) != shape:
-                return f"tensor {name!r} has shape {shape} in {ours} but {given} in {theirs}"
+                return f"tensor {name!r} has shape {shape} in {ours} but {given} in {theirs}", name
         for name, shape in found.items():
-            return f"{theirs} has a tensor {name!r} of shape {shape} that {ours} lacks"
+            return f"{theirs} has a tensor {name!r} of shape {shape} that {ours} lacks", name
         return None

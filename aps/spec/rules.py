@@ -135,7 +135,8 @@ def choose(patterns: Mapping[str, T], names: Iterable[str]) -> list[T]:
                 return chosen
         raise MismatchError(
             f"no pattern of the optimizer {list(patterns)} matches tensor {name!r}; "
-            'add one, or end with "*"'
+            'add one, or end with "*"',
+            tensor=name,
         )
 
     return [first(name) for name in names]

@@ -68,10 +68,13 @@ class Accumulator:
         if (tally := self.tallies.get(block)) and tally.averaging != averaging:
             raise MismatchError(
                 f"a round of table {name!r} has both a gradient and an average; "
-                "make the same calls on every worker, or put a barrier() between the two"
+                "make the same calls on every worker, or put a barrier() between the two",
+                table=name,
             )
         if self._exact and self._mean:
-            raise MismatchError(f'table {name!r} has integers, so no mean; use Sync(reduce="sum")')
+            raise MismatchError(
+                f'table {name!r} has integers, so no mean; use Sync(reduce="sum")', table=name
+            )
 
     def add(self, cursor: Cursor, slot: Slot | None, staleness: int, last: bool) -> None:
         """Count a contribution. One with no slot counts as zeros, as it would in an all-reduce."""

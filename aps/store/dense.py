@@ -140,7 +140,8 @@ class DenseShard:
         if not self._updates:
             raise MismatchError(
                 f"table {self.name!r} has no rule; give a worker an optimizer=, such as "
-                "aps.SGD(lr=0.1), or aps.Assign() to store what is pushed"
+                "aps.SGD(lr=0.1), or aps.Assign() to store what is pushed",
+                table=self.name,
             )
 
     def decode(self, block: int, slot: Slot, absent: Collection[int] = ()) -> None:
@@ -157,7 +158,9 @@ class DenseShard:
         return NonFiniteError(
             f"tensor {self.layout.names[tensor]!r} of table {self.name!r} was sent NaN or "
             "infinity, and that block was left as it was; "
-            "keep check_finite on to refuse such a write whole"
+            "keep check_finite on to refuse such a write whole",
+            table=self.name,
+            tensor=self.layout.names[tensor],
         )
 
     def encoded(self, block: int, slot: Slot) -> bytes:

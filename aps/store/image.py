@@ -34,7 +34,9 @@ class Description(Struct, frozen=True):
     def __post_init__(self) -> None:
         tensors = len(self.table.layout.names) if self.rules else 0
         if len(self.groups) != tensors or max(self.groups, default=-1) >= len(self.rules):
-            raise MismatchError(f"table {self.table.name!r} lacks a rule for some tensor")
+            raise MismatchError(
+                f"table {self.table.name!r} lacks a rule for some tensor", table=self.table.name
+            )
 
 
 class TableImage(Struct, frozen=True, tag=True):

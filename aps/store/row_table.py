@@ -19,7 +19,9 @@ class RowTable(Table):
         count, rest = divmod(length, self.shard.layout.row_bytes)
         fits = kind in (GRAD, ASSIGN) and 0 < count <= self.shard.layout.rows_per_block
         if rest or not (fits or (kind == SKIP and not length)):
-            raise ProtocolError(f"table {self.shard.name!r} has no rows of {length} bytes")
+            raise ProtocolError(
+                f"table {self.shard.name!r} has no rows of {length} bytes", table=self.shard.name
+            )
 
     def require_initialised(self) -> None:
         """Its rows have their first values from the start."""

@@ -55,7 +55,9 @@ class RowShard(DenseShard):
         """The rows that a client names. None is repeated, so no two threads of a GPU collide."""
         rows = np.frombuffer(payload, np.int64).copy()
         if rows[0] < 0 or rows[-1] >= self.counts.size or not (rows[1:] > rows[:-1]).all():
-            raise ProtocolError(f"table {self.name!r} was sent rows out of order or out of range")
+            raise ProtocolError(
+                f"table {self.name!r} was sent rows out of order or out of range", table=self.name
+            )
         return rows
 
     def decode_rows(self, slot: Slot) -> Rows:

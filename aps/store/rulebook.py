@@ -56,7 +56,9 @@ def require_same_kinds(name: str, layout: Layout, old: Sequence[Rule], new: Sequ
         if ours.kind not in (theirs.kind, "Assign"):
             raise MismatchError(
                 f"tensor {tensor!r} of table {name!r} is updated by {ours.kind}, but this client "
-                f"asks for {theirs.kind}; use the same rule, or another table="
+                f"asks for {theirs.kind}; use the same rule, or another table=",
+                table=name,
+                tensor=tensor,
             )
 
 

@@ -102,7 +102,8 @@ class Store:
             what = f"table {change.name!r}" if isinstance(change, m.Declaration) else "that change"
             raise LimitError(
                 f"{what} needs {needs.memory:,} bytes here for values and state, and "
-                f"{free:,} of {self.allowance:,} are free; add servers or raise --max-memory"
+                f"{free:,} of {self.allowance:,} are free; add servers or raise --max-memory",
+                table=change.name if isinstance(change, m.Declaration) else None,
             )
         return needs
 
@@ -173,7 +174,10 @@ class Store:
     def cursor(self, session: int, table: Table) -> Cursor:
         if session not in table.cursors:
             if table.initialiser not in (None, session) or not table.shard.blocks:
-                raise ProtocolError(f"table {table.shard.name!r} has nothing here for this session")
+                raise ProtocolError(
+                    f"table {table.shard.name!r} has nothing here for this session",
+                    table=table.shard.name,
+                )
             table.cursors[session] = Cursor(
                 session, self.sessions[session], bool(table.initialiser)
             )
@@ -212,13 +216,19 @@ class Store:
     def _check_equipment(self, table: Table, use: str, needs: Needs) -> None:
         name, layout = table.shard.name, table.shard.layout
         if layout.by_row:
-            raise MismatchError(f"table {name!r} is reached by row, so it can't {use}()")
+            raise MismatchError(
+                f"table {name!r} is reached by row, so it can't {use}()", table=name
+            )
         if layout.dtype in INTEGERS and not (layout.viewed and use == "average"):
-            raise MismatchError(f"table {name!r} is {layout.dtype}, and {use}() needs floats")
+            raise MismatchError(
+                f"table {name!r} is {layout.dtype}, and {use}() needs floats", table=name
+            )
         runs_ahead = table.mode.lag is not None and not table.mode.gathers
         if runs_ahead if use == "average" else table.mode.gathers:
             other = "Sync()" if use == "average" else "Bounded()"
-            raise MismatchError(f"table {name!r} is {table.mode}; {use}() needs Async() or {other}")
+            raise MismatchError(
+                f"table {name!r} is {table.mode}; {use}() needs Async() or {other}", table=name
+            )
         if use == "exchange":
             needs.variants.add(elastic.variant(layout))
         elif not table.accumulator:

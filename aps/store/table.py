@@ -67,9 +67,13 @@ class Table:
 
     def agree(self, cursor: Cursor, terms: m.Terms, rules: Sequence[Rule]) -> None:
         if not all(0 <= tensor < len(self.shard.layout.names) for tensor in terms.absent):
-            raise ProtocolError(f"table {self.shard.name!r} has no such tensors")
+            raise ProtocolError(
+                f"table {self.shard.name!r} has no such tensors", table=self.shard.name
+            )
         if terms.weight is not None and not self.accumulator:
-            raise ProtocolError(f"table {self.shard.name!r} is not equipped to average")
+            raise ProtocolError(
+                f"table {self.shard.name!r} is not equipped to average", table=self.shard.name
+            )
         if terms.weight and not WEIGHTS[0] <= terms.weight <= WEIGHTS[1]:
             raise ProtocolError(f"{terms.weight} can't weigh an average")
         if rules:
@@ -87,12 +91,18 @@ class Table:
                 return
             if form and length and kind == GRAD and self.shard.layout.dtype not in INTEGERS:
                 return
-        raise ProtocolError(f"table {self.shard.name!r} has no block {block} of {length} bytes")
+        raise ProtocolError(
+            f"table {self.shard.name!r} has no block {block} of {length} bytes",
+            table=self.shard.name,
+        )
 
     def require_initialised(self) -> None:
         cursor = self.cursors.get(self.initialiser or 0)
         if self.shard.blocks and not (cursor and cursor.sequence > 1 and not cursor.refused):
-            raise ProtocolError(f"table {self.shard.name!r} was never given all its first values")
+            raise ProtocolError(
+                f"table {self.shard.name!r} was never given all its first values",
+                table=self.shard.name,
+            )
 
     def admits(self, cursor: Cursor, kind: int, block: int) -> bool:
         for fence in self.fences:
@@ -120,7 +130,9 @@ class Table:
     def write(self, cursor: Cursor, kind: int, slot: Slot | None, seen: int) -> None:
         """Take the block at the cursor, from a writer that knew of `seen` updates to it."""
         if kind == EXCHANGE and not (self.elastic and cursor.terms.alphas):
-            raise ProtocolError(f"table {self.shard.name!r} is not equipped to exchange")
+            raise ProtocolError(
+                f"table {self.shard.name!r} is not equipped to exchange", table=self.shard.name
+            )
         block, cursor.kind = cursor.block, kind
         staleness = max(self.shard.versions[block] - seen, 0)
         cursor.staleness = max(cursor.staleness, staleness) if block else staleness
@@ -177,9 +189,13 @@ class Table:
     def _check_rules(self, rules: Sequence[Rule], groups: Sequence[int]) -> None:
         shard = self.shard
         if len(groups) != len(shard.layout.names) or max(groups) >= len(rules):
-            raise ProtocolError(f"a push must give each tensor of table {shard.name!r} a rule")
+            raise ProtocolError(
+                f"a push must give each tensor of table {shard.name!r} a rule", table=shard.name
+            )
         if not shard.allowed >= {(rule.kind, rule.live_state()) for rule in rules}:
-            raise ProtocolError(f"table {shard.name!r} is not equipped for those rules")
+            raise ProtocolError(
+                f"table {shard.name!r} is not equipped for those rules", table=shard.name
+            )
 
     def _mark(self, fence: Fence) -> None:
         mark = self.shard.mark(with_state=bool(fence.hold.checkpoint))

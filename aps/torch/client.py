@@ -13,11 +13,7 @@ from aps.base.errors import EvictedError, NonFiniteError, StoppedError, UsageErr
 from aps.base.loops import everyone
 from aps.clientside.binding import Binding, Work
 from aps.clientside.participant import Participant
-from aps.spec.algorithms import (
-    Algorithm,
-    Downpour,
-    streams,
-)
+from aps.spec.algorithms import Algorithm, Downpour, streams
 from aps.torch.inventory import first_non_finite
 from aps.torch.local import FragmentedTraining, LocalTraining
 from aps.torch.overlap import OverlappedTraining
@@ -94,7 +90,8 @@ class AttachedClient(blocking.Client):
         if broken := first_non_finite(self._inventory.watched()):
             raise NonFiniteError(
                 f"tensor {broken!r} holds NaN or infinity, so nothing was sent; "
-                "check where that comes from, or lower the learning rate"
+                "check where that comes from, or lower the learning rate",
+                tensor=broken,
             )
         for push in [binding.assign() for binding in self._replacing()]:
             self._queue(push)

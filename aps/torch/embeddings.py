@@ -52,7 +52,9 @@ class Embeddings:
         self._taken: dict[AttachedEmbedding, tuple[Tensor, Tensor, Tensor]] = {}  # and the anchor's
         for name, module in self._modules.items():
             if module._source:
-                raise UsageError(f"embedding {name!r} is attached already; stop() that client")
+                raise UsageError(
+                    f"embedding {name!r} is attached already; stop() that client", tensor=name
+                )
             self._rule(name)
 
     def attach(self, call: Call, queue: Queue) -> None:
@@ -117,14 +119,16 @@ class Embeddings:
                 if not module._rule and type(optimizer) not in groups.RULES:
                     raise UsageError(
                         f"the servers can't reproduce {type(optimizer).__name__} for embedding "
-                        f"{name!r}; give it a rule of its own, such as optimizer=aps.Adagrad(0.1)"
+                        f"{name!r}; give it a rule of its own, such as optimizer=aps.Adagrad(0.1)",
+                        tensor=name,
                     )
                 return module._rule or groups.rules(optimizer)[number]
         if anchor.requires_grad:
             raise UsageError(
                 f"the attached optimizer lacks embedding {name!r}; give it all of "
                 "model.parameters(), even if the embedding has an optimizer= of its own, or "
-                "freeze the embedding with requires_grad_(False)"
+                "freeze the embedding with requires_grad_(False)",
+                tensor=name,
             )
         return module._rule
 

@@ -51,7 +51,8 @@ def require_trainable(optimizer: Optimizer, tensors: Mapping[str, Tensor]) -> No
         if (twin := owners.setdefault(tensors[name].data_ptr(), name)) != name:
             raise UsageError(
                 f"parameters {twin!r} and {name!r} share their memory, so one's updates would be "
-                "lost; tie them by giving both modules the same Parameter"
+                "lost; tie them by giving both modules the same Parameter",
+                tensor=twin,
             )
 
 

@@ -125,10 +125,15 @@ def _places(model: nn.Module) -> Iterator[tuple[str, tuple[nn.Module, str]]]:
 
 def _require_usable(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
-        raise UsageError(f"tensor {name!r} has no shape yet; run the model on one batch first")
+        raise UsageError(
+            f"tensor {name!r} has no shape yet; run the model on one batch first", tensor=name
+        )
     if tensor.device.type not in ("cpu", "cuda"):
-        raise UsageError(f"tensor {name!r} is on {tensor.device}; move the model to cpu or cuda")
+        raise UsageError(
+            f"tensor {name!r} is on {tensor.device}; move the model to cpu or cuda", tensor=name
+        )
     if tensor.layout != torch.strided:
         raise UsageError(
-            f"tensor {name!r} is sparse; make it dense, or a buffer with persistent=False"
+            f"tensor {name!r} is sparse; make it dense, or a buffer with persistent=False",
+            tensor=name,
         )

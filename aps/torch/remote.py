@@ -89,7 +89,8 @@ class ServerTraining(Training):
             self._member.count_refusal()
             raise NonFiniteError(
                 f"the gradient of {broken!r} holds NaN or infinity, so nothing was sent; "
-                "skip this step, or lower the learning rate"
+                "skip this step, or lower the learning rate",
+                tensor=broken,
             )
 
     def _gradients(self, trained: Mapping[str, int]) -> Gradients | None:

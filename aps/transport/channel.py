@@ -52,7 +52,8 @@ class Channel(Lasting):
     async def expect(self, request: Message, expected: type[M]) -> M:
         if not isinstance(answer := await self.ask(request), expected):
             raise ProtocolError(
-                f"server {self.address} answered {request!r:.80} with {answer!r:.80}"
+                f"server {self.address} answered {request!r:.80} with {answer!r:.80}",
+                server=self.address,
             )
         return answer
 
@@ -68,7 +69,11 @@ class Channel(Lasting):
         elif isinstance(body, Refusal):
             self.on_refusal(body.error(self.address))
         elif isinstance(body, Stopped):
-            self.fail(StoppedError(f"server {self.address} was stopped, so the job is over"))
+            self.fail(
+                StoppedError(
+                    f"server {self.address} was stopped, so the job is over", server=self.address
+                )
+            )
         else:
             self._on_notice(body)
 

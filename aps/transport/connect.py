@@ -28,7 +28,8 @@ async def connect(address: Address, access: Access) -> Opener:
             if SUPPORTED:
                 return await _share(address)
         raise UnavailableError(
-            f'can\'t share memory with server {address}, since {reason}; use transport="auto"'
+            f'can\'t share memory with server {address}, since {reason}; use transport="auto"',
+            server=address,
         )
     if access.tls:
         sock = await tls.as_client(sock, access.tls, address)

@@ -56,16 +56,21 @@ async def dial(
                     reason = _explain(error) or reason
                 await asyncio.sleep(PAUSES[attempt > QUICK_ATTEMPTS])
     if shortage:
-        raise UnavailableError(f"can't connect to server {place.now[0]}, since {shortage}")
+        raise UnavailableError(
+            f"can't connect to server {place.now[0]}, since {shortage}", server=place.now[0]
+        )
     raise UnavailableError(
-        f"can't reach server {place.now[0]} ({reason}); check that `aps serve` is running there"
+        f"can't reach server {place.now[0]} ({reason}); check that `aps serve` is running there",
+        server=place.now[0],
     )
 
 
 def give_up_sharing(place: Place, access: Access, error: _SharingError) -> None:
     """Use TCP from now on, unless the user has asked for shared memory alone."""
     if access.transport != "auto":
-        raise ProtocolError(f'{error}; use transport="auto" or "tcp"') from None
+        raise ProtocolError(
+            f'{error}; use transport="auto" or "tcp"', server=error.server
+        ) from None
     place.shares_memory = False
     log.warning("%s, so TCP is used instead", error)
 
@@ -144,7 +149,8 @@ class _Greeting(Handler):
         if token and not hmac.compare_digest(welcome.proof, proof(token, "server", self._nonces)):
             raise AuthError(
                 f"server {self._address} doesn't have this client's token; "
-                "start it with the same APS_TOKEN, or unset that here"
+                "start it with the same APS_TOKEN, or unset that here",
+                server=self._address,
             )
         return welcome
 
@@ -154,7 +160,7 @@ class _Greeting(Handler):
             return self.stream.send(Proof(proof(self._token, "client", self._nonces)))
         if isinstance(body, Challenge):
             text = f"server {self._address} asks for its job's token; set APS_TOKEN, or pass token="
-            self.error = AuthError(text)
+            self.error = AuthError(text, server=self._address)
         elif isinstance(body, Welcome):
             self._welcome = body
         elif isinstance(body, Refusal):
@@ -167,6 +173,8 @@ class _Greeting(Handler):
 
     def on_lost(self, error: Exception) -> None:
         if isinstance(error, ApsError):
-            error = type(error)(f"{self._address} is no server for this aps: {error}")
+            error = type(error)(
+                f"{self._address} is no server for this aps: {error}", server=self._address
+            )
         self.error = self.error or error
         self._answered.set()

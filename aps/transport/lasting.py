@@ -77,7 +77,12 @@ class Lasting(Handler, ABC):
     def on_lost(self, error: Exception) -> None:
         self.stream = None
         if isinstance(error, ApsError) or not isinstance(error, OSError):
-            self.fail(ApsError(f"the connection to server {self.address} failed: {error!r}"))
+            self.fail(
+                ApsError(
+                    f"the connection to server {self.address} failed: {error!r}",
+                    server=self.address,
+                )
+            )
         else:
             self._tasks.start(self._reopen())
 

@@ -58,14 +58,16 @@ async def as_client(sock: socket.socket, context: ssl.SSLContext, server: Addres
     except ssl.SSLCertVerificationError as error:
         raise AuthError(
             f"the certificate of server {server} is not trusted ({error.verify_message}); name its "
-            "CA in APS_TLS_CA, and use a name or address that the certificate lists"
+            "CA in APS_TLS_CA, and use a name or address that the certificate lists",
+            server=server,
         ) from None
     except (ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLZeroReturnError):
         raise ConnectionResetError("the connection was closed") from None
     except ssl.SSLError as error:
         raise AuthError(
             f"server {server} doesn't speak TLS as this client does ({error.reason}); "
-            "start it with --tls-cert, or drop tls= and APS_TLS_CA"
+            "start it with --tls-cert, or drop tls= and APS_TLS_CA",
+            server=server,
         ) from None
 
 

@@ -204,3 +204,9 @@ def test_a_reader_follows_training_and_what_is_unfrozen(job):
                 break
             model.frozen.requires_grad_(version > 0)
             train(model, optimizer, [version])
+
+
+async def test_a_mismatch_names_its_tensor_in_a_field(job):
+    with aps.torch.attach(nn.Linear(2, 3)), pytest.raises(aps.MismatchError) as caught:
+        aps.torch.load(nn.Linear(2, 4))
+    assert (caught.value.table, caught.value.tensor) == ("params", "weight")

@@ -18,7 +18,7 @@ from aps.arrays.buffer import PASS_A_COPY, Buffer
 from aps.arrays.host import Tensor, on_host
 from aps.arrays.ids import read_ids
 from aps.base import limits
-from aps.base.errors import ApsError, MismatchError, UsageError, fill_in
+from aps.base.errors import ApsError, MismatchError, UsageError, fill_in, naming
 from aps.base.loops import everyone, ticks
 from aps.clientside import options, snapshots
 from aps.clientside.binding import Work
@@ -93,7 +93,8 @@ class KeyTables:
         self._member.running()
         known = self._known_key(values.plain_key(key))
         rules = patterns(optimizer, self._member.options.workers)
-        layout = row_layout(known.key, shape, dtype)
+        with naming(**known.fields):
+            layout = row_layout(known.key, shape, dtype)
         table = m.Declaration(known.name, layout, rules, loose=True, scatter=first)
 
         async def initialise() -> None:

@@ -59,5 +59,7 @@ def _kinds(layout: Layout) -> Iterator[tuple[str, str]]:
 def _mismatch(name: str, table: str, theirs: str | None, ours: str | None) -> MismatchError:
     return MismatchError(
         f"tensor {name!r} is {theirs or 'missing'} in the model of table {table!r}, but "
-        f"{ours or 'missing'} in this one; build the same model everywhere, or use another table="
+        f"{ours or 'missing'} in this one; build the same model everywhere, or use another table=",
+        table=table,
+        tensor=name,
     )

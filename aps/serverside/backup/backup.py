@@ -117,7 +117,9 @@ class Backup(Handler):
             return
         cursor = self._store.cursor(session, table)
         if kind not in (GRAD, ASSIGN, SKIP, EXCHANGE) or block != cursor.block:
-            raise ProtocolError(f"table {table.shard.name!r} was fed a block out of turn")
+            raise ProtocolError(
+                f"table {table.shard.name!r} was fed a block out of turn", table=table.shard.name
+            )
         self._replica.write(table, cursor, kind, slot, seen)
 
     async def _apply(self, op: ops.Op) -> None:

@@ -73,7 +73,9 @@ def _earlier_sound(folder: Folder, newest: Manifest, group: str | None) -> Manif
 def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDArray[Any]]:
     groups = sorted({each.table.group for each in found.tables})
     if group not in (None, *groups):
-        raise UsageError(f"checkpoint {found.number} has no table {group!r}, only {groups}")
+        raise UsageError(
+            f"checkpoint {found.number} has no table {group!r}, only {groups}", table=group
+        )
     readers = [FileReader(folder.verify(found, file)) for file in found.files]
     chosen = [(n, t.table) for n, t in enumerate(found.tables) if group in (None, t.table.group)]
     tensors, owners = dict[str, NDArray[Any]](), dict[str, str]()
@@ -81,7 +83,8 @@ def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDA
         for name, values in _tensors(readers, found, number):
             if owners.setdefault(name, table.group) != table.group:
                 raise UsageError(
-                    f"several of {groups} have a tensor {name!r}; pick one with --table"
+                    f"several of {groups} have a tensor {name!r}; pick one with --table",
+                    tensor=name,
                 )
             tensors[name] = values
     for _, table in chosen:
