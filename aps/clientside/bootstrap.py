@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from aps.base.errors import CheckpointError, MismatchError, UnavailableError, UsageError
+from aps.base.errors import CheckpointError, MismatchError, UnavailableError, UsageError, fields
 from aps.base.loops import everyone
 from aps.protocol import messages as m
 from aps.protocol.job import in_one_place, mismatch, require_same, restarted
 from aps.transport.channel import Channel
 
-Job = tuple[m.ServerId, ...]
+Servers = tuple[m.ServerId, ...]  # a job's, in order
 
 
 async def found(
-    channels: Sequence[Channel], known: Job, identity: int, *, discovered: bool
-) -> tuple[Job, m.Founding]:
+    channels: Sequence[Channel], known: Servers, identity: int, *, discovered: bool
+) -> tuple[Servers, m.Founding]:
     """A client that has been in a job brings its servers and its identity, and joins no other."""
     # A channel gets a new welcome whenever it reconnects, so each job is read here, once.
     jobs = {channel: channel.welcome.job for channel in channels}
@@ -130,7 +130,7 @@ def _listed(faults: dict[int, str]) -> str:
     return "; ".join(f"checkpoint {number} can't be used ({fault})" for number, fault in ordered)
 
 
-def _restarted_in_place(before: Job, job: Job, discovered: bool) -> bool:
+def _restarted_in_place(before: Servers, job: Servers, discovered: bool) -> bool:
     """Does the list differ from its job only by restarts? Any other is the client's mistake."""
     return len(before) == len(job) and all(
         old.instance == new.instance
@@ -139,7 +139,7 @@ def _restarted_in_place(before: Job, job: Job, discovered: bool) -> bool:
     )
 
 
-async def _require_replaced_gone(survivor: Channel, before: Job, job: Job, discovered: bool) -> None:
+async def _require_replaced_gone(survivor: Channel, before: Servers, job: Servers, discovered: bool) -> None:
     """A healthy job must not go back to a checkpoint for an empty server that poses as its own."""
     try:
         await survivor.ask(m.Missing(tuple(set(_instances(before)) - set(_instances(job)))))
@@ -148,16 +148,20 @@ async def _require_replaced_gone(survivor: Channel, before: Job, job: Job, disco
             raise mismatch(before, job) from None
         raise UnavailableError(
             f"{error}, but etcd names an empty one in its place; try again when that server "
-            "has put etcd right, or if it is gone, run `aps stop --force` and start again"
+            "has put etcd right, or if it is gone, run `aps stop --force` and start again",
+            **fields(error),
         ) from None
 
 
-def _instances(job: Job) -> list[int]:
+def _instances(job: Servers) -> list[int]:
     return [server.instance for server in job]
 
 
-def _require_distinct(job: Job) -> None:
+def _require_distinct(job: Servers) -> None:
     named: dict[int, m.ServerId] = {}
     for server in job:
         if (twin := named.setdefault(server.instance, server)) is not server:
-            raise UsageError(f"{twin.address} and {server.address} are one server; list it once")
+            raise UsageError(
+                f"{twin.address} and {server.address} are one server; list it once",
+                server=server.address,
+            )
