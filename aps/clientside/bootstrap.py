@@ -139,7 +139,9 @@ def _restarted_in_place(before: Servers, job: Servers, discovered: bool) -> bool
     )
 
 
-async def _require_replaced_gone(survivor: Channel, before: Servers, job: Servers, discovered: bool) -> None:
+async def _require_replaced_gone(
+    survivor: Channel, before: Servers, job: Servers, discovered: bool
+) -> None:
     """A healthy job must not go back to a checkpoint for an empty server that poses as its own."""
     try:
         await survivor.ask(m.Missing(tuple(set(_instances(before)) - set(_instances(job)))))

@@ -15,7 +15,9 @@ from tests.simulator.run import run
 def main(
     seed: Annotated[int | None, typer.Option(help="Replay this one, and print its trace.")] = None,
     seeds: Annotated[str, typer.Option(metavar="[FIRST-]COUNT")] = "100",
-    mistake: Annotated[str | None, typer.Option(help="Put one back first, or `all` in turn.")] = None,
+    mistake: Annotated[
+        str | None, typer.Option(help="Put one back first, or `all` in turn.")
+    ] = None,
     processes: int = machine.cores(),
 ):
     first, _, count = seeds.rpartition("-")
@@ -54,7 +56,10 @@ def survive(numbers, processes):
 
 def find(mistake, numbers, processes):
     found = next((o for o in outcomes(numbers, processes, mistake) if o.violation), None)
-    print(f"{mistake}: {f'seed {found.seed}: {found.violation}' if found else 'NOT FOUND'}", flush=True)
+    print(
+        f"{mistake}: {f'seed {found.seed}: {found.violation}' if found else 'NOT FOUND'}",
+        flush=True,
+    )
     return found
 
 

@@ -17,7 +17,9 @@ def in_range(request, key):
     start, key = base64.b64decode(request["key"]), base64.b64decode(key)
     if "range_end" not in request:
         return key == start
-    return start <= key and (request["range_end"] == "AA==" or key < base64.b64decode(request["range_end"]))
+    return start <= key and (
+        request["range_end"] == "AA==" or key < base64.b64decode(request["range_end"])
+    )
 
 
 class Keys:
@@ -99,7 +101,9 @@ class Keys:
                 self.kvs[put["key"]] = kv = kv | {"mod_revision": revision, "version": str(version)}
                 self.events.append({"kv": kv})
                 continue
-            for key in [key for key in self.kvs if in_range(operation["request_delete_range"], key)]:
+            for key in [
+                key for key in self.kvs if in_range(operation["request_delete_range"], key)
+            ]:
                 del self.kvs[key]
                 self.events.append({"type": "DELETE", "kv": {"key": key, "mod_revision": revision}})
         self.revision += len(self.events) > before

@@ -38,7 +38,9 @@ def a_link(world):
 
 def counted(world, counter, links, amount=1, longest=6.0):
     changes = dict.fromkeys(links, amount)
-    return lasting(world, lambda: counter.update(changes), lambda: counter.subtract(changes), longest)
+    return lasting(
+        world, lambda: counter.update(changes), lambda: counter.subtract(changes), longest
+    )
 
 
 def a_server(world, wanted=lambda host: True):
@@ -94,7 +96,11 @@ def reset(world):
 @fault("garbage", 0.5)
 def garbage(world):
     """A stranger sends what is no frame, or a frame whose message is a pickle."""
-    host, random, stranger = world.random.choice(world.hosts), world.random, Process(world, "stranger")
+    host, random, stranger = (
+        world.random.choice(world.hosts),
+        world.random,
+        Process(world, "stranger"),
+    )
     body = random.choice([random.randbytes(40), pickle.dumps(os.getpid)])
     header = frames.pack(frames.MESSAGE, 0, 0, 0, 0, random.choice([len(body), 2**31]), 0)
     data = random.choice([b"", frames.PREAMBLE, frames.PREAMBLE + header]) + body
@@ -166,7 +172,9 @@ def sigterm(world):
     def has_a_way_out(host):
         return world.scenario.folder or not host.primary or host.primary.feed.live
 
-    if host := a_server(world, lambda host: host.roles and not host.leaving and has_a_way_out(host)):
+    if host := a_server(
+        world, lambda host: host.roles and not host.leaving and has_a_way_out(host)
+    ):
         host.terminate()
     return host and host.name
 
@@ -208,7 +216,9 @@ def damaged_file(world):
     manifests = sorted(world.folder.glob("*/checkpoint-*/manifest.json"))
     if world.damaged or len({path.parent.name for path in manifests}) < 3:
         return None
-    path = world.random.choice(sorted(max(manifests, key=lambda m: m.parent.name).parent.glob("[!.]*")))
+    path = world.random.choice(
+        sorted(max(manifests, key=lambda m: m.parent.name).parent.glob("[!.]*"))
+    )
     os.truncate(path, path.stat().st_size // 2)
     os.utime(path, ns=(1, 1))
     world.damaged = True

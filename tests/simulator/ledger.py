@@ -56,7 +56,9 @@ class Ledger:
         if (odd := ~held & (counts != 0)).any():
             block, write = np.argwhere(odd)[0]
             kind = "1, exactly once" if counts[block, write] > 1 else "4, no poison"
-            raise Violation(f"guarantee {kind}: block {block} has {counts[block, write]} of write {write}")
+            raise Violation(
+                f"guarantee {kind}: block {block} has {counts[block, write]} of write {write}"
+            )
         if held[:, self.begun :].any():
             raise Violation("guarantee 4, no poison: a block holds a write that nobody made")
         if read.era != self._era:
@@ -66,10 +68,14 @@ class Ledger:
         if (missing := read.floor & ~held).any():
             block, write = np.argwhere(missing)[0]
             how = "had returned" if self.returned[write] else "had been read"
-            raise Violation(f"guarantee 1, exactly once: block {block} lacks write {write}, which {how}")
+            raise Violation(
+                f"guarantee 1, exactly once: block {block} lacks write {write}, which {how}"
+            )
         for other in self._recent:
             if ((held & ~other).any(axis=1) & (other & ~held).any(axis=1)).any():
-                raise Violation("guarantee 2, whole blocks: two reads can't both have been a block's state")
+                raise Violation(
+                    "guarantee 2, whole blocks: two reads can't both have been a block's state"
+                )
         self._recent = [held, *self._recent[:3]]
         self._seen |= held
         if whole:
@@ -77,7 +83,9 @@ class Ledger:
             self._require_whole()
 
     def before_save(self):
-        return self._era, (self._owed & self._seen.all(axis=0) if self._gathered else self._owed.copy())
+        return self._era, (
+            self._owed & self._seen.all(axis=0) if self._gathered else self._owed.copy()
+        )
 
     def after_save(self, before):
         if before[0] == self._era:
@@ -100,4 +108,6 @@ class Ledger:
     def _require_whole(self):
         if (torn := np.flatnonzero((self._split & self.returned)[self._torn_before :])).size:
             write = torn[0] + self._torn_before
-            raise Violation(f"guarantee 2: write {write} returned, but a snapshot or a round has only part of it")
+            raise Violation(
+                f"guarantee 2: write {write} returned, but a snapshot or a round has only part of it"
+            )

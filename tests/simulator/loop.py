@@ -61,7 +61,9 @@ class Loop(asyncio.AbstractEventLoop):
         return self._scheduler.now
 
     def call_at(self, when, callback, *arguments, context=None):
-        self._scheduler.push(when, self, handle := asyncio.Handle(callback, arguments, self, context))
+        self._scheduler.push(
+            when, self, handle := asyncio.Handle(callback, arguments, self, context)
+        )
         return handle
 
     def call_later(self, delay, callback, *arguments, context=None):

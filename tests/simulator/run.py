@@ -79,7 +79,9 @@ def run(seed, *, show=False):
         traceback.print_exception(error)
     digest.update(str(world.scheduler.steps).encode())
     violation = error and (str(error) if isinstance(error, Violation) else repr(error))
-    outcome = Outcome(seed, violation, world.faults, world.scheduler.now, digest.hexdigest()[:16], world.forked)
+    outcome = Outcome(
+        seed, violation, world.faults, world.scheduler.now, digest.hexdigest()[:16], world.forked
+    )
     world.retire()
     del world, error
     gc.collect()

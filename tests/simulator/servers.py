@@ -56,9 +56,18 @@ class Host:
             fed = any(h.primary and h.primary.feed.live and h._fed() is self for h in others)
             return fed and not backup.stream.closed
         ours, fed = self.primary, self._fed()
-        if any(h.primary and h.primary.instance == ours.instance and h.primary.epoch > ours.epoch for h in others):
+        if any(
+            h.primary and h.primary.instance == ours.instance and h.primary.epoch > ours.epoch
+            for h in others
+        ):
             return True
-        return bool(ours.feed.live and ours.feed.listed and fed in others and fed.backup and fed.backup.whole)
+        return bool(
+            ours.feed.live
+            and ours.feed.listed
+            and fed in others
+            and fed.backup
+            and fed.backup.whole
+        )
 
     def _fed(self):
         node = self.primary.feed.node
@@ -82,7 +91,8 @@ class Host:
             insecure=True,
             max_memory=10**7,
             evict_after=scenario.evict_after,
-            checkpoint_dir=scenario.folder and world.folder / (self.name if scenario.folder == "own" else "job"),
+            checkpoint_dir=scenario.folder
+            and world.folder / (self.name if scenario.folder == "own" else "job"),
             checkpoint_every=5,
             join=parse(world.address) if scenario.etcd else None,
             shards=scenario.shards,

@@ -77,7 +77,11 @@ class Worker(Program):
 
     def options(self):
         workers = 1 if self.world.all_joined else self.scenario.workers
-        return super().options() | {"optimizer": aps.Add(), "workers": workers, "check_finite": False}
+        return super().options() | {
+            "optimizer": aps.Add(),
+            "workers": workers,
+            "check_finite": False,
+        }
 
     async def begin(self, client):
         self.joined = True

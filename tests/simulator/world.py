@@ -127,7 +127,9 @@ class World:
 
     def _is_excused(self):
         """Until a write that began after the loss has returned."""
-        return self._excused_from is not None and not self.ledger.returned[self._excused_from :].any()
+        return (
+            self._excused_from is not None and not self.ledger.returned[self._excused_from :].any()
+        )
 
     def _is_second_job(self):
         """A new server and a new client can't know of a job that etcd has forgotten."""
@@ -136,7 +138,11 @@ class World:
 
     def _restart_everything(self):
         """As the error tells the user to, where there is no checkpoint to go back to."""
-        held = {(host.primary or host.backup).standing().instance for host in self.hosts if host.primary or host.backup}
+        held = {
+            (host.primary or host.backup).standing().instance
+            for host in self.hosts
+            if host.primary or host.backup
+        }
         for host in self.hosts:
             if host.primary and any(server.instance not in held for server in host.primary.job):
                 self.later(0, host.kill)
@@ -179,7 +185,9 @@ class World:
             program.finished = True
             if program not in self.workers:  # a snapshot may wait for ever, once the writers go
                 program.process.kill()
-        await self._until("the workers' exit", lambda: all(self._tasks[w].done() for w in self.workers))
+        await self._until(
+            "the workers' exit", lambda: all(self._tasks[w].done() for w in self.workers)
+        )
         (auditor := workloads.Reader(self, "auditor")).process = Process(self, "auditor")
         (audit := auditor.process.run(auditor.audit())).add_done_callback(self.on_task_done)
         await self._until("the audit", audit.done)
@@ -197,7 +205,9 @@ class World:
         """Guarantee 6, as far as a server's own counts show it."""
         for host in self.hosts:
             for table in host.server.store.tables.values() if host.roles else ():
-                if len(table.shard._marks) > 2 or len(table.cursors) > len(host.server.store.sessions):
+                if len(table.shard._marks) > 2 or len(table.cursors) > len(
+                    host.server.store.sessions
+                ):
                     raise Violation(f"guarantee 6: {host.name} keeps a mark or a cursor for nobody")
             for connection in host.primary.connections.data.values() if host.primary else ():
                 queued = connection.stream.held + sum(map(len, connection.stream._outgoing))

@@ -60,7 +60,9 @@ async def found(
     ), _restoration(founding, restored) if restored else None
 
 
-async def _restore(store: Store, folder: Folder | None, bind: m.Bind, mended: tuple[str, ...]) -> Manifest:
+async def _restore(
+    store: Store, folder: Folder | None, bind: m.Bind, mended: tuple[str, ...]
+) -> Manifest:
     """The groups that are `mended` come from an earlier checkpoint than the rest."""
     place = store.index, store.servers
     newest = Restorer(store, folder, bind.manifest, *place)
