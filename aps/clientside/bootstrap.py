@@ -50,15 +50,18 @@ async def found(
 async def _bind(channels: Sequence[Channel], bind: m.Bind, founding: m.Founding) -> m.Founding:
     async def request(founding: m.Founding) -> m.Bind:
         numbers = founding.restored, founding.mended_from
-        newest, earlier = [await _recall(channels, number) if number else b"" for number in numbers]
+        try:
+            newest, earlier = [await _recall(channels, n) if n else b"" for n in numbers]
+        except CheckpointError:  # another client was first, and later checkpoints have replaced it
+            return bind
         return replace(bind, founding=founding, manifest=newest, earlier_manifest=earlier)
 
     # Clients that disagree meet at this one server, and the loser has then bound no other.
     arbiter = min(channels, key=lambda channel: channel.welcome.instance)
-    bind = await request(founding)
-    if (settled := await arbiter.expect(bind, m.Founding)) != founding:
-        bind = await request(settled)
-    await everyone(channel.ask(bind) for channel in channels)
+    proposal = await request(founding)
+    if (settled := await arbiter.expect(proposal, m.Founding)) != founding:
+        proposal = await request(settled)
+    await everyone(channel.ask(proposal) for channel in channels)
     return settled
 
 

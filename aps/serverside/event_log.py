@@ -13,8 +13,8 @@ from aps.transport.stream import Stream
 PERIOD = 0.25  # between a shard's reports
 LISTEN_SECONDS = 6 * PERIOD  # for a server that is alive to be heard
 OUT_OF_STEP = (
-    "this server took over with an old copy of its shard, which no longer fits the job's other "
-    "shards; the job must go back to its last checkpoint"
+    "a server has taken over with an old copy of its shard, so the job's shards no longer fit "
+    "together; the job must go back to its last checkpoint"
 )
 
 
@@ -27,7 +27,7 @@ class EventLog:
         followers = [server.instance for server in standing.job[1:]]
         self.kept = deque(standing.kept if followers else ())
         self._inherited = self._latest = standing.applied
-        self._applied = dict.fromkeys(followers, 0)  # by instance
+        self._applied = dict.fromkeys(followers, self.last_delivered)  # by instance
         self._epochs = dict.fromkeys(followers, 0)
         self._streams: dict[int, Stream] = {}
         self._heard = Counter[int]()  # reports, by instance

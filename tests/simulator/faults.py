@@ -1,4 +1,4 @@
-"""What can go wrong. Each returns what it did, for the trace, or None if it couldn't be done now."""
+"""What can go wrong. Each returns what it did, for the trace, or None if it can't be done now."""
 
 import os
 import pickle

@@ -109,5 +109,5 @@ class Ledger:
         if (torn := np.flatnonzero((self._split & self.returned)[self._torn_before :])).size:
             write = torn[0] + self._torn_before
             raise Violation(
-                f"guarantee 2: write {write} returned, but a snapshot or a round has only part of it"
+                f"guarantee 2: write {write} returned, but a snapshot or round has only a part"
             )

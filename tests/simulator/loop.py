@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+from collections import deque
 
 
 class Scheduler:
@@ -10,20 +11,25 @@ class Scheduler:
         self.now = 0.0
         self.steps = 0
         self.halted = False
-        self._queue, self._order = [], itertools.count()
+        self.due = deque()  # pairs of a loop and its work, for this moment
+        self._timers, self._order = [], itertools.count()
 
     def push(self, when, loop, work):
-        heapq.heappush(self._queue, (max(when, self.now), next(self._order), loop, work))
+        heapq.heappush(self._timers, (when, next(self._order), loop, work))
 
     def after(self, seconds, call):
         """For the world's own business, which belongs to no process."""
         self.push(self.now + seconds, None, call)
 
     def run(self):
-        queue = self._queue
+        due, timers = self.due, self._timers
         try:
-            while queue and not self.halted:
-                self.now, _, loop, work = heapq.heappop(queue)
+            while (due or timers) and not self.halted:
+                if due:
+                    loop, work = due.popleft()
+                else:
+                    when, _, loop, work = heapq.heappop(timers)
+                    self.now = max(self.now, when)
                 self.steps += 1
                 asyncio._set_running_loop(loop)
                 if loop is None:
@@ -53,9 +59,8 @@ class Loop(asyncio.AbstractEventLoop):
     def resume(self):
         self.paused -= 1
         if not self.paused:
-            backlog, self.backlog = self.backlog, []
-            for handle in backlog:
-                self._scheduler.push(0, self, handle)
+            self._scheduler.due.extend((self, handle) for handle in self.backlog)
+            self.backlog.clear()
 
     def time(self):
         return self._scheduler.now
@@ -70,7 +75,9 @@ class Loop(asyncio.AbstractEventLoop):
         return self.call_at(self._scheduler.now + delay, callback, *arguments, context=context)
 
     def call_soon(self, callback, *arguments, context=None):
-        return self.call_at(0, callback, *arguments, context=context)
+        handle = asyncio.Handle(callback, arguments, self, context)
+        self._scheduler.due.append((self, handle))
+        return handle
 
     call_soon_threadsafe = call_soon
 

@@ -56,7 +56,7 @@ class Process(runtime.Runtime):
             loop.resume()
 
     def kill(self, *, power=False):
-        """Without `power`, its kernel lives on: it closes the sockets, and keeps what was written."""
+        """Without `power`, its kernel lives on, closes its sockets, and keeps what was written."""
         self.alive = False
         for loop in self.loops:
             loop.dead = True

@@ -84,5 +84,5 @@ def run(seed, *, show=False):
     )
     world.retire()
     del world, error
-    gc.collect()
+    gc.collect(0)  # all that this run made, and not numba's many objects
     return outcome

@@ -1,7 +1,6 @@
 """The programs that run in a simulated job. Each is what a careful user would write."""
 
 import asyncio
-import itertools
 
 import numpy as np
 
@@ -113,7 +112,7 @@ class Worker(Program):
         finally:
             await pull  # or it would be left to land in the next step
         self.world.trace(f"wrote {write}")
-        ledger.observe(read, self.param, own=write, whole=self.scenario.mode.gathers)
+        self.world.observe(read, self.param, own=write, whole=self.scenario.mode.gathers)
         self.require_no_laggard()
 
     def push(self, client):
@@ -160,7 +159,7 @@ class RowWorker(Worker):
 
     async def begin(self, client):
         await client.init_rows("rows", (BLOCKS, WRITES), aps.Add(), std=0)
-        self.joined, self.orders = True, None
+        self.joined, self.orders, self.interrupted = True, None, False
 
     def push(self, client):
         rows = self.world.random.sample(range(BLOCKS), BLOCKS)
@@ -171,12 +170,11 @@ class RowWorker(Worker):
 
     def note(self, error):
         super().note(error)
-        self.stale = True
+        self.interrupted = True
 
     async def step(self, client):
-        if getattr(self, "stale", False):  # the key may be newer than the checkpoint
+        if self.interrupted:  # the key may be newer than the checkpoint
             await self.begin(client)
-            self.stale = False
         await super().step(client)
 
 
@@ -196,7 +194,7 @@ class Reader(Program):
         if not self.scenario.rows:
             read = ledger.expect()
             await self.timely("a snapshot", client.snapshot())
-            ledger.observe(read, self.param, whole=True)
+            self.world.observe(read, self.param, whole=True)
         due = self.world.calm or (self.world.all_joined and self.world.random.random() < 0.4)
         if self.scenario.folder and due:
             before = ledger.before_save()
@@ -215,7 +213,7 @@ class Reader(Program):
                 await client.pull("rows", self.param.reshape(BLOCKS, WRITES), rows=range(BLOCKS))
             else:
                 await client.recv_param()
-            self.world.ledger.observe(read, self.param, whole=True)
+            self.world.observe(read, self.param, whole=True)
 
 
 class Publisher(Program):
@@ -224,7 +222,7 @@ class Publisher(Program):
     pause = 0.1
 
     def client(self):
-        self.param, self._numbers = np.zeros(BLOCKS * WRITES, np.float32), itertools.count(1)
+        self.param = np.zeros(BLOCKS * WRITES, np.float32)
         return aps.Client(self.param, table="weights", **self.options())
 
     async def step(self, client):

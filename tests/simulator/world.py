@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+from aps.base import runtime
 from tests.simulator import workloads
 from tests.simulator.etcd import HOST, Etcd
 from tests.simulator.faults import FAULTS
@@ -40,7 +41,7 @@ class World:
         self.etcd_copies = []
         self.violation, self.faults = None, 0
         self.calm = False  # the faults are over
-        self.damaged = self.etcd_forgot = self.revived = self.forked = False
+        self.damaged = self.etcd_forgot = self.revived = self.forked = self._was_split = False
         self._excused_from = None  # the write, while a loss has yet to be seen through
         self._tasks, self._pending = {}, 0
 
@@ -91,13 +92,18 @@ class World:
         self.trace(text)
         if "bug in aps" in text:
             self.fail(Violation(text))
+        if "This server keeps its own values" in text:
+            if not self.etcd_forgot:
+                self.fail(Violation("a server was displaced, though etcd had lost nothing"))
+            self._stop_displaced(next(h for h in self.hosts if h.process is runtime.current()))
         restored = text.startswith("restored checkpoint") or "starts afresh" in text
         if "has the only copy and takes over" in text:
             self.revived = True
             self.ledger.excuse_tears()
         elif not restored:
             return
-        self.forked |= restored and self._is_second_job()
+        if restored and self._is_second_job():
+            self.forked = self._was_split = True
         if self.forked or self.damaged or self._is_excused():
             self._lose()
         self.ledger.go_back(losing=False)
@@ -108,6 +114,12 @@ class World:
             raise Violation(f"{name} got an error, though no fault was its own or lost a shard")
         if "its shards are gone" in str(error) and self._is_excused():
             self._restart_everything()
+
+    def observe(self, read, values, **how):
+        if self._was_split:
+            self._lose()
+            self._was_split = self._is_split()
+        self.ledger.observe(read, values, **how)
 
     def excuse_loss(self, reason):
         self.trace(f"writes may now be lost: {reason}")
@@ -133,8 +145,19 @@ class World:
 
     def _is_second_job(self):
         """A new server and a new client can't know of a job that etcd has forgotten."""
-        trained = [host for host in self.hosts if host.primary and host.primary.trained]
-        return self.etcd_forgot and bool(trained)
+        backups = any(host.backup and host.roles.full for host in self.hosts)
+        trained = any(host.primary and host.primary.trained for host in self.hosts)
+        return self.etcd_forgot and (backups or trained)
+
+    def _is_split(self):
+        """Are two jobs running? Each has writes that the other lacks."""
+        roles = (host.primary or host.backup for host in self.hosts)
+        return len({role.standing().job for role in roles if role} - {()}) > 1
+
+    def _stop_displaced(self, host):
+        """As its message tells the user to."""
+        process = host.process
+        self.scheduler.after(2, lambda: process.alive and host.kill())
 
     def _restart_everything(self):
         """As the error tells the user to, where there is no checkpoint to go back to."""
