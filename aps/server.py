@@ -143,6 +143,7 @@ class Server:
             raise self._failure
         if not self._over:
             await self._depart()
+        await self._retire()
         deadline = runtime.now() + FAREWELL_SECONDS
         shard = self.roles.primary and self.roles.primary.shard
         while shard and shard.owes_farewell and runtime.now() < deadline:
@@ -200,9 +201,19 @@ class Server:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FAULT_SECONDS if self._fault else None):
                     await self._departure.run()
-        except ApsError:
-            if not self._over:  # or the job has been stopped meanwhile, on purpose
+        except ApsError as error:
+            if self._over:  # the job has been stopped meanwhile, on purpose
+                return
+            if not self._fault:
                 raise
+            raise type(self._fault)(f"{self._fault}; {error}") from error
+
+    async def _retire(self) -> None:
+        """Whatever it took on from now would be lost with it."""
+        if self.roles.primary:
+            self.roles.primary.feed.halt()
+        if self.election:
+            await self.election.resign()
 
     def _on_device_ready(self) -> None:
         if self.roles.primary:

@@ -111,6 +111,7 @@ class Lead:
         """Take a shard's news, the lead's own included."""
         if self.has_failed_over(report):
             self._epochs[report.instance] = report.epoch
+            self.saves.forget_wishes(report.instance)
             self.cuts.abandon()
             self.save_cuts.abandon()
             self.saves.interrupt()
@@ -160,14 +161,15 @@ class Lead:
         else:
             self._on_news("evicted", member, reason)
         refused = bool(leave and leave.refused)
+        group = self.groups[member.group]
+        group.remove(member, refused=refused)
+        self._publish(group)  # first, or a cut that awaits it would be of a half-closed round
         self._decide(m.Ended(session, reason))
         self._attaching = {key: t for key, t in self._attaching.items() if key[0] != session}
         self.catalog.forget(session)
         self.cuts.release(session)
         self.save_cuts.release(session)
         self._retry_attaching()
-        group = self.groups[member.group]
-        group.remove(member, refused=refused)
         self._regroup(group)
         if not (group.members or group.missing or self.catalog.has_tables(group.name)):
             del self.groups[group.name]

@@ -15,7 +15,7 @@ ABSENT_SECONDS = 5.0  # without a shard's report, which is longer than a failove
 @dataclass
 class Attempt:
     askers: set[Asker] = field(default_factory=set)
-    wishes: set[m.Wish] = field(default_factory=set)
+    wishes: dict[m.Wish, int] = field(default_factory=dict)  # with the server that is to exit
     number: int = 0
     stage: str = "cutting"  # then writing, and committing
     reports: dict[int, m.SaveReport] = field(default_factory=dict)  # by server
@@ -49,12 +49,12 @@ class Saves:
         self._silence: dict[int, float] = {}  # by server
         self._waited, self._unsaved = 0.0, False
 
-    def ask(self, asker: Asker | None = None, wish: m.Wish | None = None) -> None:
+    def ask(self, asker: Asker | None = None, wishes: dict[m.Wish, int] | None = None) -> None:
         if self.attempt and asker in self.attempt.askers:
             return
         self._next = self._next or Attempt()
         self._next.askers |= {asker} if asker else set()
-        self._next.wishes |= {wish} if wish else set()
+        self._next.wishes |= wishes or {}
         self._begin()
 
     def keeping_exit(self) -> float:
@@ -76,7 +76,7 @@ class Saves:
         self._silence[following.instance] = 0.0
         if following.wish and following.wish not in self._wished:
             self._wished.add(following.wish)
-            self.ask(wish=following.wish)
+            self.ask(wishes={following.wish: following.instance})
         attempt, report = self.attempt, following.save
         if not (attempt and report and report.number == attempt.number):
             return
@@ -91,6 +91,11 @@ class Saves:
             self._commit(attempt, files)
         elif attempt.stage == "committing" and all(each.committed for each in reports):
             self._finish(attempt, None)
+
+    def forget_wishes(self, server: int) -> None:
+        """Its successor isn't exiting, and a final checkpoint would stop the job for good."""
+        for attempt in filter(None, (self.attempt, self._next)):
+            attempt.wishes = {wish: s for wish, s in attempt.wishes.items() if s != server}
 
     def interrupt(self) -> None:
         """A shard has failed over, and its cut has been abandoned."""

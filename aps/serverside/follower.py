@@ -79,11 +79,12 @@ class Follower(Handler):
         self._tasks.cancel()
 
     def on_message(self, number: int, body: m.Message) -> None:
+        if isinstance(body, m.Refusal) and body.text == OUT_OF_STEP:
+            return self._settings.on_fault(MismatchError(OUT_OF_STEP))
         self.silence, self._heard = 0.0, self._heard + 1
         if isinstance(body, m.Event) and number == self._replica.standing.applied + 1:
             self._replica.apply(Decided([body], None, number))
-        elif isinstance(body, m.Refusal) and body.text == OUT_OF_STEP:
-            self._settings.on_fault(MismatchError(OUT_OF_STEP))
+        return None
 
     def on_lost(self, error: Exception) -> None:
         self._stream = None

@@ -18,6 +18,9 @@ from aps.transport.stream import Opener
 class Spare:
     """A server with nothing in its store. It waits to be fed, or to be given a shard."""
 
+    def introduce(self, welcome: m.Welcome, hello: m.Hello) -> m.Welcome:
+        return welcome
+
     def tick(self, seconds: float) -> None:
         """It has nothing to time."""
 
@@ -110,7 +113,7 @@ class Roles:
             standby=True,
             full=self.full,
         )
-        return self.primary.introduce(welcome, hello) if self.primary else welcome
+        return self.current.introduce(welcome, hello)
 
     def _forget(self, handshake: Handshake) -> None:
         self._handshakes.pop(handshake, None)

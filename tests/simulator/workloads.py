@@ -205,15 +205,18 @@ class Reader(Program):
             ledger.after_save(before)
             self.world.trace(f"has checkpoint {number}")
 
-    async def audit(self):
-        """Once every worker has left, the table has each write that returned."""
-        async with self.client() as client:
-            read = self.world.ledger.expect(settled=True)
-            if self.scenario.rows:
-                await client.pull("rows", self.param.reshape(BLOCKS, WRITES), rows=range(BLOCKS))
-            else:
-                await client.recv_param()
-            self.world.observe(read, self.param, whole=True)
+
+class Auditor(Reader):
+    """Once every worker has left, the table has each write that returned."""
+
+    async def step(self, client):
+        read = self.world.ledger.expect(settled=True)
+        if self.scenario.rows:
+            await client.pull("rows", self.param.reshape(BLOCKS, WRITES), rows=range(BLOCKS))
+        else:
+            await client.recv_param()
+        self.world.observe(read, self.param, whole=True)
+        self.finished = True
 
 
 class Publisher(Program):

@@ -211,10 +211,8 @@ class World:
         await self._until(
             "the workers' exit", lambda: all(self._tasks[w].done() for w in self.workers)
         )
-        (auditor := workloads.Reader(self, "auditor")).process = Process(self, "auditor")
-        (audit := auditor.process.run(auditor.audit())).add_done_callback(self.on_task_done)
-        await self._until("the audit", audit.done)
-        audit.result()
+        self.start(auditor := workloads.Auditor(self, "auditor"))
+        await self._until("the audit", self._tasks[auditor].done)
 
     async def _until(self, what, condition):
         deadline = self.scheduler.now + RECOVERY_SECONDS

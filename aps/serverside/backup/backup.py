@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
+from msgspec.structs import replace
 
 from aps.base.errors import ApsError, LimitError, ProtocolError
 from aps.base.tasks import fault
@@ -51,6 +52,11 @@ class Backup(Handler):
 
     def standing(self) -> ops.Standing:
         return self._replica.standing
+
+    def introduce(self, welcome: m.Welcome, hello: m.Hello) -> m.Welcome:
+        """It names its shard only if it could take that over."""
+        shard = self.standing() if self.whole else ops.Standing(0)
+        return replace(welcome, instance=shard.instance, epoch=shard.epoch)
 
     def resign(self) -> None:
         """This server is exiting, so it will take nothing over."""

@@ -106,6 +106,8 @@ class Saver:
 
     def close(self) -> None:
         self._closed = True
+        if self.report and self.report.file:
+            self._uncommitted = None  # the lead may have written a manifest that names it
         self._abandon()
 
     def _abandon(self) -> None:

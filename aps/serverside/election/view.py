@@ -91,6 +91,8 @@ class View:
         """The record's primary, if it is another server. It is GONE only if its backup is too."""
         answer: Welcome | Absence = Absence.GONE
         if record.primary != self.me:
+            if _is_taking_over(self.ask(Greet(record.primary, seconds)), record):
+                return Absence.SILENT
             answer = self.ask_primary(record.primary, record.instance, seconds)
         heir = record.backup != self.me and record.backup in self.nodes
         return Absence.SILENT if answer is Absence.GONE and heir else answer
@@ -112,3 +114,9 @@ class View:
         """Those with no shard of their own, and a later checkpoint of this one than ours."""
         primaries, ours = {r.primary for r in self.records.values()}, self.me.checkpoint_of(shard)
         return frozenset(n for n in self.nodes if n.checkpoint_of(shard) > ours) - primaries
+
+
+def _is_taking_over(answer: Welcome | Absence, record: Record) -> bool:
+    """A backup that has swapped its record in is a backup until it hears that it has."""
+    backup = isinstance(answer, Welcome) and answer.standby and answer
+    return bool(backup and backup.instance == record.instance and backup.epoch < record.epoch)
