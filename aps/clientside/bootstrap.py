@@ -1,10 +1,18 @@
 """Making a list of servers one job. The first client to come does it, from a checkpoint if any."""
 
+import contextlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from aps.base.errors import CheckpointError, MismatchError, UnavailableError, UsageError, fields
+from aps.base.errors import (
+    CheckpointError,
+    EvictedError,
+    MismatchError,
+    UnavailableError,
+    UsageError,
+    fields,
+)
 from aps.base.loops import everyone
 from aps.protocol import messages as m
 from aps.protocol.job import in_one_place, mismatch, require_same, restarted
@@ -31,7 +39,7 @@ async def found(
     if bound := next((c for c, old in jobs.items() if old and c not in stale), None):
         founding = await bound.expect(bind, m.Founding)  # another client was first
     else:
-        founding = replace(await _choose(channels), saves=any(c.welcome.saves for c in channels))
+        founding = await _propose(channels, bind)
     survivors = [] if bound else [(old, identities[channel]) for channel, old in stale.items()]
     for before, was in (known, identity), *survivors:
         if was and (was != founding.identity or (survivors and not founding.restored)):
@@ -56,13 +64,26 @@ async def _bind(channels: Sequence[Channel], bind: m.Bind, founding: m.Founding)
             return bind
         return replace(bind, founding=founding, manifest=newest, earlier_manifest=earlier)
 
-    # Clients that disagree meet at this one server, and the loser has then bound no other.
-    arbiter = min(channels, key=lambda channel: channel.welcome.instance)
     proposal = await request(founding)
-    if (settled := await arbiter.expect(proposal, m.Founding)) != founding:
+    if (settled := await _arbiter(channels).expect(proposal, m.Founding)) != founding:
         proposal = await request(settled)
     await everyone(channel.ask(proposal) for channel in channels)
     return settled
+
+
+def _arbiter(channels: Sequence[Channel]) -> Channel:
+    """Clients that disagree meet at this one server, and the loser has then bound no other."""
+    return min(channels, key=lambda channel: channel.welcome.instance)
+
+
+async def _propose(channels: Sequence[Channel], bind: m.Bind) -> m.Founding:
+    try:
+        return replace(await _choose(channels), saves=any(c.welcome.saves for c in channels))
+    except CheckpointError:
+        # Another client may have been first, and its job's checkpoints have replaced those listed.
+        with contextlib.suppress(EvictedError, MismatchError):
+            return await _arbiter(channels).expect(bind, m.Founding)
+        raise
 
 
 async def _choose(channels: Sequence[Channel]) -> m.Founding:

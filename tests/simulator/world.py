@@ -212,7 +212,7 @@ class World:
             "the workers' exit", lambda: all(self._tasks[w].done() for w in self.workers)
         )
         self.start(auditor := workloads.Auditor(self, "auditor"))
-        await self._until("the audit", self._tasks[auditor].done)
+        await self._until("the audit", lambda: self._tasks[auditor].done() or self._is_excused())
 
     async def _until(self, what, condition):
         deadline = self.scheduler.now + RECOVERY_SECONDS

@@ -42,16 +42,15 @@ def decide(view: View, me: Candidate) -> do.Action:
         return sought
     if backing and backing.lost:
         return _succeed(view, backing)
-    for shard, record in view.records.items():
-        if record.backup == view.me and not backing:
-            return do.Unlist(shard)
+    if not backing and (shard := view.listed_for()) is not None:
+        return do.Unlist(shard)
     return _claim(view) if me.may_claim and not (backing and backing.bound) else do.Wait()
 
 
 def _succeed(view: View, backing: Backing) -> do.Action:
     """Its primary's feed has ended. It keeps its values until another is seen to have them."""
     me = view.me
-    if backing.whole and not any(record.backup == me for record in view.records.values()):
+    if backing.whole and view.listed_for() is None:
         view.ask(Relisted())  # its listing may be newer than what the watch has brought
     if not backing.whole or backing.instance not in view.known:
         return do.StandDown()

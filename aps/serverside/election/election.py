@@ -114,10 +114,10 @@ class Election:
 
     def _settled(self) -> bool:
         records = self._registry.records
-        listed = any(record.backup == self._node for record in records.values())
+        view = self.presence.view({})
         vacancy = any(shard not in records for shard in range(self._node.shards))
-        wanted = self._node in self.presence.view({}).backups().values()
-        return bool(self.tenure) or listed or not (vacancy or wanted)
+        wanted = self._node in view.backups().values()
+        return bool(self.tenure) or view.listed_for() is not None or not (vacancy or wanted)
 
     async def _run(self) -> None:
         while True:

@@ -64,6 +64,8 @@ def decide(view: View, me: Serving) -> do.Action:
         return do.WriteRecord(tenure.backup)
     if record != me.true_record:
         return do.WriteRecord(me.true_record.backup)
+    if (shard := view.listed_for()) is not None:  # by an old record, and so nobody could claim it
+        return do.Unlist(shard)
     return do.StartFeed(wanted) if wanted and not me.feeding else do.Wait()
 
 

@@ -104,6 +104,10 @@ class View:
         left_in_order = not (current or instance in self.forgotten)
         return not ((left_in_order and self.saves) or self.ask(BehindFolder(latest.began)))
 
+    def listed_for(self) -> int | None:
+        """The shard whose record names this server as its backup."""
+        return next((s for s, record in self.records.items() if record.backup == self.me), None)
+
     def backups(self) -> dict[int, Node]:
         """None are chosen while a shard has no primary, since that needs a server more."""
         records = {s: r for s, r in self.records.items() if s < self.me.shards}
