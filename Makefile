@@ -7,20 +7,30 @@ SHARING_CORES = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 # The tests start hundreds of processes, and each would compile aps afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint resolve matrix gpu-check clean
+.PHONY: demo test test-long lint simulate resolve matrix gpu-check clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/aps demo
 
 test: .venv/ready
 	tests/install-tools
-	$(SHARING_CORES) .venv/bin/pytest -m "not gpu" --numprocesses 3 --dist worksteal
+	$(SHARING_CORES) .venv/bin/pytest -m "not gpu and not long" --numprocesses 3 --dist worksteal
+
+# The examples' and the tutorial's whole training runs, and the soaks.
+test-long: .venv/ready
+	tests/install-tools
+	$(SHARING_CORES) .venv/bin/pytest -m long --numprocesses 2 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# SEED=n replays one, SEEDS=[FIRST-]COUNT runs many, and MISTAKE=all looks for planted mistakes.
+simulate: .venv/ready
+	.venv/bin/python -m tests.simulator $(if $(SEED),--seed=$(SEED)) \
+		$(if $(SEEDS),--seeds=$(SEEDS)) $(if $(MISTAKE),--mistake="$(MISTAKE)")
 
 resolve: .venv-matrix/ready
 	.venv-matrix/bin/python -m tests.matrix.resolve

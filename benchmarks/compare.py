@@ -141,7 +141,7 @@ def table(results, ours):
         medians = [figure(statistics.median(s)) for s in (speeds[ours], *map(best.get, names))]
         lost = "**lost:** " * bool(np.median(ratio := ratios(speeds, ours)) < 1)
         rows.append([str(cell), *medians, lost + spread(ratio)])
-    return markdown(TITLES[ours], ["Steps per second", "aps", *names, "aps over the fastest"], rows)
+    return markdown(TITLES[ours], ["Steps per second", "aps", *names, "aps ÷ the fastest"], rows)
 
 
 def floor_table(results, floors):
@@ -154,7 +154,7 @@ def floor_table(results, floors):
                 f"{figure(np.median(floor))} ms",
                 spread(1e3 / np.multiply(results[cell][ours], floor)),
             ]
-    heads = ["Step", "Bare sockets", "TCP over that", "Kernel alone", "Shared memory over that"]
+    heads = ["Step", "Bare sockets", "TCP ÷ that", "Kernel alone", "Shared memory ÷ that"]
     return markdown("Against the floor", heads, rows)
 
 
@@ -170,7 +170,7 @@ def checking_table(sizes):
                 times = [[stand.run(mean_ms(ps.step, 0.2)) for ps in pair] for _ in range(15)]
             row.append(spread([checked / plain for plain, checked in times]))
     heads = ["Elements", "Over TCP", "By shared memory"]
-    return markdown("A step with `check_finite`, over one without", heads, rows)
+    return markdown("A step with `check_finite`, divided by one without", heads, rows)
 
 
 def draw(results, path):

@@ -2,6 +2,8 @@ import asyncio
 import contextlib
 import gc
 import os
+import socket
+import stat
 import subprocess
 import threading
 from pathlib import Path
@@ -42,6 +44,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker("etcd")
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection would go through all of torch's and numba's objects
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not item.config.getoption("--require-gpu"):
         pytest.skip("needs a GPU: run `make gpu-check`")
@@ -68,13 +75,25 @@ async def nothing_leaks(monkeypatch, caplog, tmp_path_factory):
 
 
 def _resources():
-    process = psutil.Process(os.getpid())
     return {
         *(thread for thread in threading.enumerate() if not thread.name.startswith("asyncio_")),
-        *(child.pid for child in process.children(recursive=True)),
-        *((each.fd, each.laddr) for each in process.net_connections("tcp")),
-        *(each.fd for each in process.net_connections("unix") if "aps/" in each.laddr),
+        *(child.pid for child in psutil.Process().children(recursive=True)),
+        *_sockets(),
     }
+
+
+def _sockets():
+    """Those that are aps's. psutil would read the whole machine's list, which is slow."""
+    for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        with contextlib.suppress(OSError):  # it has closed meanwhile
+            if stat.S_ISSOCK(os.fstat(number).st_mode):
+                sock = socket.socket(fileno=number)
+                try:
+                    name = sock.getsockname()
+                    if sock.family != socket.AF_UNIX or b"aps/" in os.fsencode(name):
+                        yield number, name
+                finally:
+                    sock.detach()
 
 
 @pytest.fixture

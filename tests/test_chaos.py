@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.tools import program
 
+pytestmark = pytest.mark.long
+
 CHAOS = Path(__file__).parent.parent / "benchmarks/chaos.py"
 
 

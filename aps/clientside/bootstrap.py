@@ -170,13 +170,16 @@ async def _require_replaced_gone(
     try:
         await survivor.ask(m.Missing(tuple(set(_instances(before)) - set(_instances(job)))))
     except MismatchError as error:
-        if not discovered:
+        if discovered:
+            advice = (
+                "etcd names an empty one in its place; try again when that server has put etcd "
+                "right, or if it is gone, run `aps stop --force` and start again"
+            )
+        elif [server.label for server in before] == [server.label for server in job]:
+            advice = "another has answered in its place; if it has just restarted, try again"
+        else:
             raise mismatch(before, job) from None
-        raise UnavailableError(
-            f"{error}, but etcd names an empty one in its place; try again when that server "
-            "has put etcd right, or if it is gone, run `aps stop --force` and start again",
-            **fields(error),
-        ) from None
+        raise UnavailableError(f"{error}, but {advice}", **fields(error)) from None
 
 
 def _instances(job: Servers) -> list[int]:

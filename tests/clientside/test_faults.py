@@ -336,6 +336,7 @@ async def test_64_workers_wait_for_a_slow_server_whose_memory_stays_flat(family,
     assert max(rings) - rings[0] < 64 * (SLOTS + 1) * 4 * BLOCK
 
 
+@pytest.mark.long
 async def test_10000_reconnects_leave_nothing_behind(family):
     process, address = await server_process(family)
     param, processes = zeros(4), [psutil.Process(process.pid), psutil.Process()]
@@ -359,6 +360,7 @@ async def test_10000_reconnects_leave_nothing_behind(family):
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 5.5 * 2**30, reason="needs 5.5 GiB free")
 @pytest.mark.timeout(600)
+@pytest.mark.long
 async def test_a_tensor_over_4_gib(serve, tmp_path):
     job, size = await serve(), 2**32 + 3 * BLOCK
     param = np.memmap(tmp_path / "param", np.uint8, "w+", shape=size)  # spares memory

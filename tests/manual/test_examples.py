@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.tools import require
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 COMMAND = re.compile(r"^(?:aps run|python) .*", re.MULTILINE)
 COMMANDS = [

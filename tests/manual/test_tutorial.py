@@ -112,6 +112,7 @@ def hosts(alone, family, tmp_path):
     return {"host1": [first], "host2": [second], "both": [first, second]}
 
 
+@pytest.mark.long
 def test_the_tutorial(hosts):
     current, unmentioned = hosts["host1"], []
     for language, named, text in BLOCK.findall(TUTORIAL.read_text()):

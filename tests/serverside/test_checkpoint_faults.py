@@ -144,7 +144,7 @@ async def test_damage_falls_back_loudly_and_at_last_refuses(serve, tmp_path, cap
     assert "restored from checkpoint 1: checkpoint 2 can't be used" in caplog.text
     files[0].write_bytes(damage(files[0].read_bytes()))
     before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
-    with pytest.raises(aps.CheckpointError, match=r"no checkpoint .* is sound"):
+    with pytest.raises(aps.CheckpointError, match=r"no checkpoint .* is intact"):
         async with aps.server.Server(checkpoint_dir=tmp_path):
             pass
     assert before == {path: path.read_bytes() for path in tmp_path.glob("*/*")}

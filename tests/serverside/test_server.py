@@ -10,7 +10,7 @@ from aps.base import limits
 from aps.protocol import frames
 from aps.protocol import messages as m
 from aps.protocol.frames import ACK, ASSIGN, DATA, GRAD, MESSAGE, OPEN, PREAMBLE, PULL, pack
-from tests.support.jobs import BLOCK, eventually, ones, zeros
+from tests.support.jobs import BLOCK, eventually, ones, until_waiting, zeros
 from tests.support.wire import wire
 
 
@@ -144,8 +144,9 @@ async def test_shutdown_stops_every_server(serve):
 
 async def test_clients_hear_that_the_job_was_stopped(serve):
     job = await serve(2)
-    ps = await job.join(zeros(2), workers=2)
+    ps = await job.join(zeros(2), workers=2, name="early")
     meeting = asyncio.create_task(ps.barrier())
+    await until_waiting(job.address, "early")
     await job.on_servers(job._running.aclose())
     with pytest.raises(aps.UnavailableError, match="was stopped"):
         await meeting

@@ -55,7 +55,9 @@ def survive(numbers, processes):
 
 
 def find(mistake, numbers, processes):
-    found = next((o for o in outcomes(numbers, processes, mistake) if o.violation), None)
+    """A seed counts only if it passes without the mistake."""
+    failed = (outcome for outcome in outcomes(numbers, processes, mistake) if outcome.violation)
+    found = next((o for o in failed if not next(outcomes([o.seed], 1)).violation), None)
     print(
         f"{mistake}: {f'seed {found.seed}: {found.violation}' if found else 'NOT FOUND'}",
         flush=True,

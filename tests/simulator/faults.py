@@ -29,6 +29,15 @@ def lasting(world, begin, end, longest=6.0):
     return f"for {seconds} s"
 
 
+def when(world, condition, strike, patience=3.0):
+    """For a moment so brief that chance would seldom hit it."""
+    if condition():
+        strike()
+    elif patience > 0:
+        pause = max(world.scenario.latency, 0.002)
+        world.later(pause, lambda: when(world, condition, strike, patience - pause))
+
+
 def a_link(world):
     """Between two machines that talk."""
     near = world.random.choice([*world.hosts, *world.programs]).name
@@ -117,11 +126,24 @@ def garbage(world):
 
 
 @fault("kill worker", 0.6)
-def kill_worker(world):
-    if program := a_program(world):
+def kill_worker(world, program=None):
+    if program := program or a_program(world):
         program.process.kill()
         world.later(world.random.uniform(0.1, 2), lambda: world.start(program))
     return program and program.name
+
+
+@fault("kill writer", 0.4)
+def kill_writer(world):
+    """As soon as a server has only a part of some write."""
+
+    def mid_write():
+        tables = (t for h in world.hosts if h.primary for t in h.server.store.tables.values())
+        return any(cursor.block for table in tables for cursor in table.cursors.values())
+
+    worker = world.random.choice(world.workers)
+    when(world, mid_write, lambda: worker.process.alive and kill_worker(world, worker), 0.3)
+    return worker.name
 
 
 @fault("freeze worker", 0.5)
@@ -176,6 +198,21 @@ def sigterm(world):
         world, lambda host: host.roles and not host.leaving and has_a_way_out(host)
     ):
         host.terminate()
+    return host and host.name
+
+
+@fault("rolling restart", 0.3)
+def rolling_restart(world):
+    """A backup is restarted, and then its primary, while the next backup is catching up."""
+    settled = world.scenario.backups and world.is_backed_up()
+    if host := settled and a_server(world, lambda host: host.primary and host.primary.feed.live):
+
+        def catching_up():
+            return host.primary and host.primary.feed.live and not host.primary.feed.whole
+
+        if backup := host.fed():
+            backup.terminate()
+        when(world, catching_up, host.terminate)
     return host and host.name
 
 

@@ -26,9 +26,9 @@ MISTAKES = {
         "and not member.present:",
         "and False:",
     ),
-    "a cursor takes a block of any write": (
+    "a cursor takes a block out of turn": (
         "serverside.data_connection:DataConnection._write",
-        " and sequence == cursor.sequence",
+        "block == cursor.block and ",
         "",
     ),
     "a pull overtakes its own write": (
@@ -61,13 +61,19 @@ MISTAKES = {
 
 def make(name):
     if name:
-        where, old, new = MISTAKES[name]
-        module, _, path = where.partition(":")
-        function = module = importlib.import_module(f"aps.{module}")
-        for part in path.split("."):
-            function = getattr(function, part)
-        source = textwrap.dedent(inspect.getsource(function))
-        assert source.count(old) == 1, f"{where} no longer has {old!r}"
-        source = source.replace(old, new).replace("super()", f"super({path.split('.')[0]}, self)")
-        exec(source, vars(module), names := {})
-        function.__code__ = names[function.__name__].__code__
+        function, mistaken = rewritten(name)
+        function.__code__ = mistaken.__code__
+
+
+def rewritten(name):
+    """The function that the mistake is in, and that function with the mistake."""
+    where, old, new = MISTAKES[name]
+    module, _, path = where.partition(":")
+    function = module = importlib.import_module(f"aps.{module}")
+    for part in path.split("."):
+        function = getattr(function, part)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(old) == 1, f"{where} no longer has {old!r}"
+    body = textwrap.indent(source.replace(old, new), "    ")
+    exec(f"class Holder:\n{body}", vars(module), names := {})  # in a class, for `super()`
+    return function, vars(names["Holder"])[function.__name__]

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import aps
 
 NETWORK = "delay", "cut", "one way", "isolate", "reset", "garbage"
-WORKERS = "kill worker", "freeze worker", "busy worker"
-SERVERS = "kill server", "power cut", "freeze server", "sigterm", "sigterm all", "lose shard"
+WORKERS = "kill worker", "kill writer", "freeze worker", "busy worker"
+SERVERS = "kill server", "power cut", "freeze server", "lose shard"
+SIGNALS = "sigterm", "sigterm all", "rolling restart"
 DISK = "full disk", "slow disk", "torn write", "damaged file"
 ETCD = "etcd stalls", "etcd empty", "etcd old"
 MODES = aps.Async(), aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum"), aps.Sync("sum")
@@ -39,11 +40,11 @@ class Scenario:
         etcd = bool(backups) or random.random() < 0.3
         folder = "shared" if random.random() < 0.6 or not backups else None
         folder = "own" if not etcd and random.random() < 0.3 else folder
-        kinds = [*NETWORK, *WORKERS, *SERVERS, *(DISK if folder else ()), *(ETCD if etcd else ())]
+        kinds = NETWORK + WORKERS + SERVERS + SIGNALS + DISK * bool(folder) + ETCD * etcd
         faults = {
             None: [kind for kind in kinds if random.random() < 0.4],
             "no errors": ["kill server", "garbage", "busy worker"],
-            "quick cuts": ["kill worker", "garbage"],
+            "quick cuts": ["kill worker", "kill writer", "garbage"],
         }[promise]
         rows = random.random() < 0.2
         return cls(

@@ -43,7 +43,7 @@ class Host:
 
     def terminate(self):
         if self.roles and not self.leaving:
-            fed = self.primary and self.primary.feed.live and self._fed()
+            fed = self.primary and self.primary.feed.live and self.fed()
             self.leaving, self.heir = True, fed and (fed, fed.process)
             self.process.call(self.server.stop)
 
@@ -53,9 +53,9 @@ class Host:
             return True
         others = [host for host in self.world.hosts if host is not self and not host.leaving]
         if backup := self.backup:
-            fed = any(h.primary and h.primary.feed.live and h._fed() is self for h in others)
+            fed = any(h.primary and h.primary.feed.live and h.fed() is self for h in others)
             return fed and not backup.stream.closed
-        ours, fed = self.primary, self._fed()
+        ours, fed = self.primary, self.fed()
         if any(
             h.primary and h.primary.instance == ours.instance and h.primary.epoch > ours.epoch
             for h in others
@@ -69,7 +69,8 @@ class Host:
             and fed.backup.whole
         )
 
-    def _fed(self):
+    def fed(self):
+        """The host of this primary's backup."""
         node = self.primary.feed.node
         running = (host for host in self.world.hosts if host.roles and host.server.election)
         return next((h for h in running if h.server.election.presence.node.number == node), None)

@@ -45,7 +45,7 @@ class Folder:
             self._lock.close()
 
     def open(self) -> Manifest | None:
-        """The newest checkpoint whose files here are sound. Raises if there are only others."""
+        """The newest checkpoint whose files here are intact. Raises if there are only others."""
         if (self.path / "manifest.json").exists():
             raise CheckpointError(
                 f"{self.path} is one checkpoint; to resume from it, copy it into an empty folder "
@@ -87,9 +87,10 @@ class Folder:
                     log.warning("going back to checkpoint %d, since %s", number, fault)
                 return found
         if faults:
+            gather = "copy every server's files into this folder, if each has its own"
             raise CheckpointError(
-                f"no checkpoint in {self.path} is sound: {'; '.join(faults)}. "
-                "Put back a good copy, or move the folder away to start afresh"
+                f"no checkpoint in {self.path} is intact: {'; '.join(faults)}. Put back a good "
+                f"copy, or {gather if whole else 'move the folder away to start afresh'}"
             )
         return None
 

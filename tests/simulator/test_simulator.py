@@ -1,0 +1,46 @@
+"""The simulator takes over its process, so each test runs it in another."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulator.mistakes import MISTAKES, rewritten
+
+SEEDS = 60
+
+
+def simulate(*arguments, **variables):
+    command = [sys.executable, "-m", "tests.simulator", "--processes=1", *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("first", [0, SEEDS // 2])
+def test_no_seed_breaks_a_guarantee(first):
+    done = simulate(f"--seeds={first}-{SEEDS // 2}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"{SEEDS // 2} seeds, {SEEDS // 2 * 100:,} faults" in done.stdout
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    first, second = (simulate("--seed=1142", PYTHONHASHSEED=salt).stdout for salt in "12")
+    assert first == second
+    assert first.count("FAULT") == 100
+    assert "took over shard" in first
+
+
+def test_a_mistake_is_found_and_its_seed_shows_it():
+    mistake = "--mistake=a pull overtakes its own write"
+    found = simulate(mistake)
+    assert found.returncode == 0, found.stdout + found.stderr
+    seed = found.stdout.split()[found.stdout.split().index("seed") + 1].rstrip(":")
+    shown = simulate(mistake, f"--seed={seed}")
+    assert shown.returncode == 1
+    assert "guarantee" in shown.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_each_mistake_still_fits_the_code(name):
+    function, mistaken = rewritten(name)
+    assert mistaken.__code__.co_freevars == function.__code__.co_freevars
