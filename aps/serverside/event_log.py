@@ -7,7 +7,8 @@ from aps.base.errors import MismatchError, ProtocolError
 from aps.base.loops import ticks
 from aps.base.tasks import OnFault
 from aps.protocol import messages as m
-from aps.serverside.backup.ops import Standing
+from aps.serverside.backup.ops import InStep
+from aps.serverside.replica import Replica
 from aps.transport.stream import Stream
 
 PERIOD = 0.25  # between a shard's reports
@@ -19,14 +20,20 @@ OUT_OF_STEP = (
 
 
 class EventLog:
-    """It keeps each event until every shard has applied it."""
+    """It keeps each event until every shard has applied it.
+
+    A lead that took over with an old copy would give new events the numbers of those that it has
+    missed. So it sends a shard nothing until it has seen that the shard has no such event.
+    """
 
     def __init__(
-        self, standing: Standing, on_report: Callable[[m.Following], None], on_fault: OnFault
+        self, replica: Replica, on_report: Callable[[m.Following], None], on_fault: OnFault
     ) -> None:
+        self._replica, standing = replica, replica.standing
         followers = [server.instance for server in standing.job[1:]]
         self.kept = deque(standing.kept if followers else ())
-        self._inherited = self._latest = standing.applied
+        self._latest = standing.applied
+        standing.unchecked = dict.fromkeys(followers, standing.applied) | standing.unchecked
         self._applied = dict.fromkeys(followers, self.last_delivered)  # by instance
         self._epochs = dict.fromkeys(followers, 0)
         self._streams: dict[int, Stream] = {}
@@ -59,8 +66,10 @@ class EventLog:
             return None  # it has been deposed, and suspects workers that have merely moved on
         if report.event < self._applied[report.instance]:
             raise MismatchError(OUT_OF_STEP)
-        if report.event > self._inherited and not self._heard[report.instance]:
-            return self._on_fault(MismatchError(OUT_OF_STEP))
+        if (inherited := self._replica.standing.unchecked.get(report.instance)) is not None:
+            if report.event > inherited:
+                return self._on_fault(MismatchError(OUT_OF_STEP))
+            self._replica.apply(InStep(report.instance))
         self._epochs[report.instance], self._applied[report.instance] = report.epoch, report.event
         self._heard[report.instance] += 1
         while self.kept and self.kept[0][0] <= min(self._applied.values()):

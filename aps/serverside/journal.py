@@ -32,7 +32,7 @@ class Journal:
     def __init__(self) -> None:
         self._clients: dict[int, reports.SessionReport] = {}  # by session
         self._heard: dict[int, float] = {}
-        self._departed: deque[int] = deque()
+        self._departed: dict[int, None] = {}  # oldest first
         self._journal: deque[tuple[int, float, str, str]] = deque(maxlen=limits.EVENTS_SHOWN)
         self._numbers = itertools.count(
             runtime.current().random_id() % 2**30 << reports.JOURNAL_BITS
@@ -62,6 +62,8 @@ class Journal:
             self.note(kind, f"Worker {member.rank} ({member.name}) {verb}{because}")
         if client.state in ("left", "failed", "dead"):
             self._depart(client)
+        else:  # a request to join may come again after an eviction
+            self._departed.pop(client.session, None)
 
     def hear(self, session: int, beat: m.Heartbeat) -> None:
         if not (client := self._clients.get(session)):
@@ -137,16 +139,15 @@ class Journal:
 
     def _depart(self, client: reports.SessionReport) -> None:
         """A worker stays in view until another takes its rank."""
-        self._departed.append(client.session)
+        self._departed[client.session] = None
         others = (each for each in self._clients.values() if each is not client)
         if client.rank is None or _place(client) in map(_place, others):
             self._forget(client.session)
         elif len(self._departed) > limits.DEPARTED_SHOWN:
-            self._forget(self._departed[0])
+            self._forget(next(iter(self._departed)))
 
     def _forget(self, session: int) -> None:
-        self._departed.remove(session)
-        del self._clients[session], self._heard[session]
+        del self._departed[session], self._clients[session], self._heard[session]
 
 
 def _place(client: reports.SessionReport) -> tuple[str, int | None]:

@@ -52,7 +52,7 @@ class Leader:
         )
         image.impose(self.lead, standing.lead or image.LeadImage(), entries)
         self._journal.enrol_all(self.lead)
-        self._log = EventLog(standing, self._hear, settings.on_fault)
+        self._log = EventLog(replica, self._hear, settings.on_fault)
 
     @property
     def delivered(self) -> bool:

@@ -60,6 +60,9 @@ class Replica:
             case ops.Decided():
                 self._pass_on(op)
                 self._decide(op)
+            case ops.InStep():
+                self._pass_on(op)
+                del self.standing.unchecked[op.instance]
 
     def _pass_on(self, op: ops.Change) -> None:
         if self._feed and self._feed.stream:

@@ -145,7 +145,7 @@ class Backup(Handler):
                 shard.adopt(shard.span(op.block), np.frombuffer(op.payload, shard.counts.dtype))
             case ops.Whole():
                 self.whole = True
-            case ops.Decided() | ops.Agree() | ops.Skip():
+            case ops.Decided() | ops.InStep() | ops.Agree() | ops.Skip():
                 # All compiling comes first, since a takeover may come at any await.
                 for event in op.events if isinstance(op, ops.Decided) else ():
                     with contextlib.suppress(ApsError):  # the replica will refuse it

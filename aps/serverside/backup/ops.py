@@ -28,6 +28,8 @@ class Standing(Struct, tag=True):
     applied: int = 0
     kept: list[tuple[int, m.Event]] = []  # that some shard has yet to apply
     lead: control.LeadImage | None = None
+    # By instance, the shards that no lead has heard from since a takeover, and the last event then
+    unchecked: dict[int, int] = {}
     refusals: dict[int, m.Refusal] = {}  # by event, for the client that caused it
     saving: Saving = msgspec.field(default_factory=Saving)
     begun: int = 0  # the latest checkpoint, whether or not it was saved
@@ -76,6 +78,12 @@ class Decided(Struct, frozen=True, tag=True):
     delivered: int  # the last event that every shard has
 
 
+class InStep(Struct, frozen=True, tag=True):
+    """That shard has applied no event that the lead lacks."""
+
+    instance: int
+
+
 class Agree(Struct, frozen=True, tag=True):
     session: int
     terms: m.Terms
@@ -96,7 +104,7 @@ class Handover(Struct, frozen=True, tag=True):
     saved: bool
 
 
-Change = Decided | Agree | Skip  # for `Replica.apply`
+Change = InStep | Decided | Agree | Skip  # for `Replica.apply`
 CatchUp = Begin | TableImage | Reply | Counts | Whole
 Op = Change | CatchUp | Check | Handover
 _decoder = msgspec.msgpack.Decoder(Op)
