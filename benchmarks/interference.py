@@ -118,7 +118,7 @@ def keys(few: int = 2000, many: int = 20_000):
                 began = time.perf_counter()
                 await asyncio.gather(*(store.init(key, value) for key in range(count)))
                 took, server = time.perf_counter() - began, psutil.Process(job.pids[0])
-                await asyncio.sleep(2)
+                await asyncio.sleep(count / 1000)  # for its one look for overflow in each key
                 busy = sum(server.cpu_times()[:2])
                 await asyncio.sleep(10)
                 print(f"{count:,} keys idle: {10 * (sum(server.cpu_times()[:2]) - busy):.1f}%")

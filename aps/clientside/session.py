@@ -71,6 +71,7 @@ class Session:
         self._ended: asyncio.Future[ApsError] = self._loop.create_future()
         self._opened = asyncio.Event()
         self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._awaited: dict[asyncio.Future[Any], None] = {}
         self._thread = LoopThread("aps-control")
 
     @property
@@ -171,14 +172,15 @@ class Session:
         await self._call(self._control.reach(event))
 
     async def unless_ended(self, work: Awaitable[T]) -> T:
-        future = asyncio.ensure_future(work)
+        self._awaited[future := asyncio.ensure_future(work)] = None
         try:
-            either: list[asyncio.Future[Any]] = [future, self._ended]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not self._ended.done():
+                await asyncio.wait([future])  # `end` cancels it
             if future.done() and not future.cancelled():
                 return future.result()
             raise self._ended.result()
         finally:
+            del self._awaited[future]
             future.cancel()
 
     async def barrier(self) -> None:
@@ -238,6 +240,8 @@ class Session:
         if self._ended.done():
             return
         self._ended.set_result(error)
+        for future in self._awaited:
+            future.cancel()
         for link in self.links:
             link.close(error)
         self.queue.abort(error)

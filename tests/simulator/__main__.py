@@ -49,7 +49,7 @@ def survive(numbers, processes):
         f"{len(done):,} seeds, {sum(o.faults for o in done):,} faults and "
         f"{sum(o.seconds for o in done) / 3600:.1f} hours of virtual time, in "
         f"{time.monotonic() - began:.0f} s: {broken} broke a guarantee, and in "
-        f"{sum(o.forked for o in done)} a second job began while etcd had forgotten the first"
+        f"{sum(o.forked for o in done)} the job split in two after etcd had lost data"
     )
     return not broken
 

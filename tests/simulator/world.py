@@ -96,6 +96,9 @@ class World:
             if not self.etcd_forgot:
                 self.fail(Violation("a server was displaced, though etcd had lost nothing"))
             self._stop_displaced(next(h for h in self.hosts if h.process is runtime.current()))
+        if self.etcd_forgot and "goes on alone" in text and self._has_twin_primaries():
+            self.forked = self._was_split = True
+            self._lose()
         restored = text.startswith("restored checkpoint") or "starts afresh" in text
         if "has the only copy and takes over" in text:
             self.revived = True
@@ -152,7 +155,13 @@ class World:
     def _is_split(self):
         """Are two jobs running? Each has writes that the other lacks."""
         roles = (host.primary or host.backup for host in self.hosts)
-        return len({role.standing().job for role in roles if role} - {()}) > 1
+        jobs = {role.standing().job for role in roles if role} - {()}
+        return len(jobs) > 1 or self._has_twin_primaries()
+
+    def _has_twin_primaries(self):
+        """An etcd that has forgotten a takeover lets the old primary strike its successor."""
+        instances = [host.primary.instance for host in self.hosts if host.primary]
+        return len(set(instances)) < len(instances)
 
     def _stop_displaced(self, host):
         """As its message tells the user to."""
