@@ -76,6 +76,7 @@ def has_a_kernel(source, options=()):
     return binary.startswith(b"\x7fELF") and b".text.update" in binary
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rule", EVERY_RULE, ids=lambda rule: rule.kind)
 def test_every_rule_compiles_for_a_gpu(cuda, rule):
     for dtype in "float32", "int64" if rule.takes_integers else "float64":

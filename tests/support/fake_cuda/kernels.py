@@ -1,8 +1,10 @@
 """CuPy's raw kernels: the real CUDA source, built by the C++ compiler and run on the CPU."""
 
+import atexit
 import ctypes
 import functools
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,6 +19,7 @@ namespace STD = std;
 using std::max, std::min, std::isnan, std::sqrt, std::pow, std::fabs, std::signbit;
 struct { int x; } blockIdx, threadIdx, blockDim;
 """
+COMPILER = "c++", "-std=c++17", "-O1", "-fPIC"
 C_TYPES = {"int": ctypes.c_int32, "double": ctypes.c_double}
 
 
@@ -47,6 +50,16 @@ class RawKernel:
 
 
 @functools.cache
+def _shim():
+    """Precompiled, since its headers take far longer than any kernel."""
+    header = Path(tempfile.mkdtemp(), "shim.h")
+    atexit.register(shutil.rmtree, header.parent)
+    header.write_text(SHIM)
+    subprocess.run([*COMPILER, "-xc++-header", header, "-o", f"{header}.gch"], check=True)
+    return header
+
+
+@functools.cache
 def _build(source, name, parameters):
     arguments = ", ".join(each.rsplit(" ", 1)[1] for each in parameters.split(", "))
     launch = f"""
@@ -55,9 +68,9 @@ def _build(source, name, parameters):
       for (blockIdx.x = 0; blockIdx.x < _blocks; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < _threads; threadIdx.x++) {name}({arguments});
     }}"""
-    text = SHIM + re.sub(r"#include .cupy/.*", "", source) + launch
+    text = re.sub(r"#include .cupy/.*", "", source) + launch
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        command = ["c++", "-xc++", "-std=c++17", "-O1", "-shared", "-fPIC", "-", "-o", library]
+        command = [*COMPILER, "-include", _shim(), "-xc++", "-shared", "-", "-o", library]
         subprocess.run(command, input=text, text=True, check=True)
         return ctypes.CDLL(str(library)).launch
