@@ -21,6 +21,12 @@ RESEND_SECONDS = 300.0  # a page only appends, so this is what bounds its memory
 
 
 class Dashboard:
+    """The page, the report, the status and the metrics, over HTTP.
+
+    Each snapshot is given to `publish`. Every route answers from the latest snapshot and the
+    history, so no request reaches the job's servers.
+    """
+
     def __init__(self, first: Snapshot) -> None:
         self._history, self._page = History(), Page()
         self._published = asyncio.Event()

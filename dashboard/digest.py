@@ -22,6 +22,11 @@ ATTENTION = ("lost", "dead", "failed", "silent")  # these come first
 
 
 class Digest:
+    """Turns each survey's readings into a `Snapshot`, by comparing them with earlier readings.
+
+    A `Watcher` calls `add` once for each survey. The rates start afresh with each new job.
+    """
+
     def __init__(self) -> None:
         self._ids = itertools.count(1)
         self._events: deque[s.Event] = deque(maxlen=EVENTS)

@@ -26,6 +26,11 @@ SAMPLE_EVERY = 5  # surveys, since measuring a gradient is a pass over all of it
 
 
 class Watcher:
+    """Surveys a job's servers, for `aps status` and the dashboard. It joins no job.
+
+    It has one probe for each server, and follows the job's list of servers as that changes.
+    """
+
     def __init__(self, where: Where, access: Access, timeout: float = 2.0) -> None:
         self.url: str | None = None  # that the lead should pass on
         self._where, self._access, self._timeout = where, access, timeout

@@ -27,6 +27,12 @@ class CatalogEntry:
 
 
 class Catalog:
+    """The lead's list of tables, by name and by number.
+
+    Only the `Lead` changes it, and each change that shards must make goes to `decide` as an event.
+    Until a table is ready it has one initialiser, and no other session can attach it.
+    """
+
     def __init__(self, servers: int, decide: Callable[[m.Event], int]) -> None:
         self.entries: dict[str, CatalogEntry] = {}
         self._by_id: dict[int, CatalogEntry] = {}

@@ -35,7 +35,11 @@ class DispatcherImage(Struct, frozen=True):
 
 
 class Dispatcher:
-    """The lead's end of a controller. A batch whose worker is lost goes to another."""
+    """The lead's end of a controller: it turns one plan into orders.
+
+    A `Group` keeps one for each plan, and the `Lead` passes on its workers' requests. A worker has
+    at most one unfinished order, and a batch whose worker is lost goes to another.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

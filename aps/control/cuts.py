@@ -44,8 +44,12 @@ class Retry:
 
 
 class Cuts:
-    """`settling(table)` says whether it has workers, who will bring its shards to one round.
+    """One series of cuts, at the lead's end.
 
+    The `Lead` and `Saves` ask for cuts, and the `Lead` passes on the shards' reports. At most one
+    cut is under way. A cut that can't be taken is ended, and tried again after a pause.
+
+    `settling(table)` says whether the table has workers, who will bring its shards to one round.
     `hold(cut, table)` gives the event that begins a cut.
     """
 

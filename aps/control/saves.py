@@ -27,7 +27,12 @@ class Attempt:
 
 
 class Saves:
-    """`any_tables()` says whether there is anything to save."""
+    """The lead's end of saving: it takes each checkpoint through its stages, and answers askers.
+
+    The `Lead` passes on requests, the shards' reports and the time. At most one attempt is under
+    way, and whoever asks meanwhile shares the next. A checkpoint is reported saved only once every
+    shard has committed it. `any_tables()` says whether there is anything to save.
+    """
 
     def __init__(
         self,

@@ -30,6 +30,11 @@ class SetupError(UnavailableError):
 
 
 class Gateway:
+    """Calls and watches on one etcd cluster, for the `Registry`. It knows nothing of aps's keys.
+
+    It keeps to one endpoint until a call there fails, and logs in whenever etcd refuses it.
+    """
+
     def __init__(self, where: Etcd) -> None:
         self._where, self._endpoints = where, deque(where.endpoints)
         secure = where.secure or "ETCDCTL_CACERT" in os.environ

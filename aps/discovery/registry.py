@@ -32,7 +32,12 @@ class Stored(NamedTuple):
 
 
 class Registry:
-    """etcd's revisions go back when it loses data, so only a listing is trusted across a break."""
+    """One job's servers and shard records, as etcd last gave them, and the calls that change them.
+
+    Servers elect through it, and clients and the dashboard find primaries in it. `on_change` is
+    called after each update. etcd's revisions go back when it loses data, so only a listing is
+    trusted across a break.
+    """
 
     def __init__(self, where: Etcd, on_change: Callable[[], None] = lambda: None) -> None:
         self.where = where

@@ -50,6 +50,12 @@ class Launch(NamedTuple):
 
 
 class Backend(ABC):
+    """One device's memory and kernels.
+
+    A server opens one, and its store does all its arithmetic through it. Each variant is compiled
+    once, and kept. A slot from `take` is the caller's until `give`, or until a call takes it back.
+    """
+
     name: str
     capacity: int  # bytes
     busy = False  # too far behind to be given another block

@@ -22,6 +22,8 @@ AHEAD_BYTES = 512  # of each. The processor follows a longer row by itself.
 
 
 class CpuBackend(Backend):
+    """The back end for main memory. A call is done when it returns, so it is never `busy`."""
+
     name = "cpu"
 
     def __init__(self) -> None:

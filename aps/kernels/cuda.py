@@ -64,6 +64,12 @@ class _PinnedSlot(Slot):
 
 
 class CudaBackend(Backend):
+    """The back end for one GPU, which `open_device` makes. A call only queues its work.
+
+    It is `busy` while the device is too far behind, and calls `on_ready` when that ends.
+    `on_failure` hears of an error in work that was queued.
+    """
+
     def __init__(
         self, index: int, on_failure: Callable[[Exception], None], on_ready: Callable[[], None]
     ) -> None:

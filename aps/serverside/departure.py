@@ -24,7 +24,11 @@ PATIENCE = 10.0  # seconds in all, in which no backup is catching up and no reco
 
 
 class Departure:
-    """The election goes on meanwhile, so the server's role may change at any await."""
+    """Gets a server's shard to safety before the server exits.
+
+    `Server.wait` calls `run` once, and a request to stop the whole job calls only `save`. The
+    election goes on meanwhile, so the server's role may change at any await.
+    """
 
     def __init__(
         self, roles: Roles, settings: Settings, election: "Election | None", hurried: asyncio.Event

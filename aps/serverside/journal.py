@@ -29,6 +29,12 @@ NEWS: dict[str, tuple[reports.State, str, str]] = {  # the state, the entry's ki
 
 
 class Journal:
+    """The job's clients, stalls and recent news, as a survey shows them.
+
+    The `Leader` tells it what happens, and reads it for each survey. It keeps a bounded number of
+    entries and of departed workers. It is not sent to the backup, so a failover empties it.
+    """
+
     def __init__(self) -> None:
         self._clients: dict[int, reports.SessionReport] = {}  # by session
         self._heard: dict[int, float] = {}

@@ -13,6 +13,12 @@ from aps.store.table import Table
 
 
 class Metrics:
+    """One primary's totals, and its part of a survey.
+
+    Each `DataConnection` and its `Outflow` add to the totals, and the `Primary` reads them. A new
+    primary, or one that goes back to a checkpoint, starts from zero.
+    """
+
     def __init__(self, store: Store) -> None:
         self.received = self.sent = 0
         self.staleness = defaultdict[str, dict[int, int]](lambda: defaultdict(int))  # by group

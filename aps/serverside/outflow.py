@@ -17,7 +17,11 @@ BYTES_PER_TURN = 4 * 2**20
 
 
 class Outflow:
-    """`watch(table)` asks for a `wake` at its next change, and `later()` for another `pump`."""
+    """Sends the blocks that one client has asked for, the most urgent pull first.
+
+    Its `DataConnection` adds pulls and calls `pump`. A table has at most one pull here at a time.
+    `watch(table)` asks for a `wake` at the table's next change, and `later()` for another `pump`.
+    """
 
     def __init__(
         self,

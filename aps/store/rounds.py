@@ -22,7 +22,12 @@ class Progress(Struct):
 
 
 class Rounds:
-    """`close(block)` is called once per round. Workers may be `lag` rounds past the closed."""
+    """Counts one shard's rounds, and says whether a worker may go on.
+
+    Its `Table` reports each block that a worker passes, and the `Store` says whom to wait for.
+    `close(block)` is called once per round for each block, in order. Workers may be `lag` rounds
+    past the closed.
+    """
 
     def __init__(self, blocks: int, lag: int, close: Callable[[int], None], first: int) -> None:
         self.at = Progress(first * blocks, first * blocks)

@@ -30,6 +30,12 @@ def assigning(layout: Layout) -> Variant:
 
 
 class RowShard(DenseShard):
+    """A shard that is read and written by row. It has one version, and a step count for each row.
+
+    The `Store` builds one for each `RowTable`. The calls by row draw a row's first values if it has
+    none yet. Whatever reads a whole block calls `make_block` first.
+    """
+
     def __init__(
         self, name: str, layout: Layout, place: tuple[int, int], first: Scatter, backend: Backend
     ) -> None:

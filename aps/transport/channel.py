@@ -17,6 +17,12 @@ M = TypeVar("M", bound=Message)
 
 
 class Channel(Lasting):
+    """A client's requests to one server. A `ControlLink` has one for each server of its job.
+
+    A request is sent again on each new connection until it has its answer, so it must be safe to
+    answer twice. Once the channel is closed, every request raises the error that closed it.
+    """
+
     def __init__(
         self,
         place: Place,

@@ -14,7 +14,11 @@ from aps.transport.stream import Handler, Stream
 
 
 class Lasting(Handler, ABC):
-    """Reconnects by itself. It fails, for good, after `timeout` without a sign of health."""
+    """The base of `Channel` and `DataLink`: it dials a server, and dials again when it must.
+
+    It reconnects only to the instance that it first found, wherever that has moved. It fails, for
+    good, after `timeout` without a sign of health, and calls `on_failure` at most once.
+    """
 
     welcome: Welcome
 

@@ -89,6 +89,11 @@ def _safe_size(file: int) -> int:
 
 
 class SharedStream(Stream):
+    """A `Stream` that passes large blocks through shared memory, and all else through its socket.
+
+    Its handler is given the same frames, in the same order, as over TCP.
+    """
+
     def __init__(
         self, sock: socket.socket, handler: Handler, message_limit: int, memory: Memory
     ) -> None:

@@ -29,6 +29,13 @@ T = TypeVar("T")
 
 
 class Folder:
+    """A job's checkpoints on one disk, each in a subfolder with a manifest and the shards' files.
+
+    A server opens one when it starts, and its `Saver` and `Restorer` use it, as does `aps export`.
+    A checkpoint counts only once it has its manifest, which is written last and deleted first.
+    `run` does one call at a time, in order, on the folder's own thread.
+    """
+
     def __init__(self, path: Path, job: str | None = None) -> None:
         self.path, self.job = path.expanduser().absolute(), job
         self.verified: set[tuple[Path, m.ShardFile, int]] = set()  # with when it was modified

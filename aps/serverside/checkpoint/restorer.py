@@ -31,7 +31,11 @@ async def caught_up(backend: Backend) -> None:
 
 
 class Restorer:
-    """Shard `index` of `servers`, from the checkpoint whose manifest is `text`."""
+    """Reads shard `index` of `servers` from the checkpoint whose manifest is `text`.
+
+    `requests/founding.py` makes one to `vouch` for a checkpoint, and another to `restore` it. No
+    table is added to the store until the memory, the files and the kernels have all been checked.
+    """
 
     def __init__(
         self, store: Store, folder: Folder | None, text: bytes, index: int, servers: int
