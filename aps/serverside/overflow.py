@@ -59,7 +59,7 @@ class Overflows:
         if layout.dtype not in FLOATS or (-bound < values.min() and values.max() < bound):
             return True
         first = shard.blocks[block][0] + int((np.abs(values) < bound).argmin())
-        tensor = layout.names[0 if layout.by_row else layout.tensor_at(shard.shard.offset + first)]
+        tensor = layout.names[0 if layout.by_row else layout.tensor_at(shard.part.offset + first)]
         if not self._found:
             log.error(
                 "tensor %r of table %r has overflowed on this server, and %s NaN or infinity; "

@@ -59,7 +59,7 @@ class Accumulator:
     def __init__(self, shard: DenseShard, backend: Backend, *, mean: bool) -> None:
         self._shard, self._backend, self._mean = shard, backend, mean
         self._exact = shard.layout.dtype in INTEGERS
-        self.sum = backend.zeros(shard.shard.size, shard.layout.master)
+        self.sum = backend.zeros(shard.part.size, shard.layout.master)
         self._begin, self._add, self._copy = map(backend.kernel, variants(shard.layout))
         self.tallies: dict[int, Tally] = {}
 

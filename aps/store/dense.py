@@ -71,15 +71,15 @@ class DenseShard:
     `settle` first, as every method here does.
     """
 
-    def __init__(self, name: str, layout: Layout, shard: Shard, backend: Backend) -> None:
-        self.name, self.layout, self.shard = name, layout, shard
-        self.blocks = [(a - shard.offset, b - shard.offset) for a, b in layout.blocks(shard)]
+    def __init__(self, name: str, layout: Layout, part: Shard, backend: Backend) -> None:
+        self.name, self.layout, self.part = name, layout, part
+        self.blocks = [(a - part.offset, b - part.offset) for a, b in layout.blocks(part)]
         self.lengths = [(stop - start) * layout.itemsize for start, stop in self.blocks]
-        self.window = WINDOW // layout.block_scale(shard)  # blocks
+        self.window = WINDOW // layout.block_scale(part)  # blocks
         self.versions = [0] * len(self.blocks)
         self.rules: Sequence[Rule] = ()
         self.allowed: set[tuple[str, tuple[str, ...]]] = set()  # kinds, each with its live state
-        self.values = backend.zeros(shard.size, layout.master)
+        self.values = backend.zeros(part.size, layout.master)
         self.state: dict[int, Array] = {}
         self._runs = [[Run(start, stop, self._tensor_at(start))] for start, stop in self.blocks]
         self._updates: list[Update] = []  # by tensor
@@ -96,12 +96,12 @@ class DenseShard:
     def array(self, number: int) -> Array:
         """One of `arrays`, which is allocated if need be."""
         if number and number - 1 not in self.state:
-            self.state[number - 1] = self._backend.zeros(self.shard.size, self.layout.master)
+            self.state[number - 1] = self._backend.zeros(self.part.size, self.layout.master)
         return self.state[number - 1] if number else self.values
 
     def steps(self) -> list[tuple[int, int, int]]:
         """Each run's start and stop in the table, and its step count."""
-        offset = self.shard.offset
+        offset = self.part.offset
         return [(offset + r.start, offset + r.stop, r.steps) for r in itertools.chain(*self._runs)]
 
     def set_steps(self, steps: Sequence[Sequence[int]]) -> None:
@@ -109,7 +109,7 @@ class DenseShard:
         starts = [start for start, _, _ in steps]
         self._split_at(one[0] for last, one in itertools.pairwise(steps) if one[2] != last[2])
         for run in itertools.chain(*self._runs):
-            run.steps = steps[bisect.bisect_right(starts, self.shard.offset + run.start) - 1][2]
+            run.steps = steps[bisect.bisect_right(starts, self.part.offset + run.start) - 1][2]
 
     def set_rules(self, rules: Sequence[Rule]) -> None:
         """Give each tensor its rule. State and step counts carry on, unless its kind changes."""
@@ -242,7 +242,7 @@ class DenseShard:
         return mark
 
     def _unpack(self, block: int, slot: Slot, absent: Collection[int]) -> None:
-        start, stop = (self.shard.offset + edge for edge in self.blocks[block])
+        start, stop = (self.part.offset + edge for edge in self.blocks[block])
         singles = slot.array(np.dtype(np.float32))[: stop - start]
         packing.unpack(slot.form, bytes(slot.bytes[: slot.length]), singles)
         for gap in gaps(self.layout.pieces(start, stop), absent) if absent else ():
@@ -252,7 +252,7 @@ class DenseShard:
                 slot.array(self.layout.master)[: stop - start] = singles.copy()
 
     def _tensor_at(self, position: int) -> int:
-        return self.layout.tensor_at(self.shard.offset + position)
+        return self.layout.tensor_at(self.part.offset + position)
 
     def _split(self, tensors: Iterable[int]) -> None:
         """Start a run where each of these tensors starts."""
@@ -261,7 +261,7 @@ class DenseShard:
     def _split_at(self, places: Iterable[int]) -> None:
         """These count from the table's start."""
         for place in places:
-            if 0 < (at := place - self.shard.offset) < self.shard.size:
+            if 0 < (at := place - self.part.offset) < self.part.size:
                 runs = self._runs[at // self.blocks[0][1]]
                 index = bisect.bisect_right(runs, at, key=lambda run: run.start)
                 if (run := runs[index - 1]).start != at:

@@ -43,7 +43,7 @@ class RowShard(DenseShard):
         super().__init__(name, layout, layout.shards(self._servers)[self._index], backend)
         self.width, self.window = layout.width, WINDOW
         self.versions = self.versions[:1]  # one for all its rows
-        self.counts = np.zeros(self.shard.size // self.width, np.uint32)  # each row's steps
+        self.counts = np.zeros(self.part.size // self.width, np.uint32)  # each row's steps
         self._made: NDArray[np.bool_] | None = np.zeros(self.counts.size, bool)  # until all are
         self._first, self._noise = first, backend.noise(layout.master)
         self._copy = Launch(backend.kernel(assigning(layout)), 0, self.width, (), (0.0, 0.0))

@@ -26,7 +26,7 @@ class Sample:
         shard, layout = self._shard, self._shard.layout
         if not self._follows(cursor):
             return
-        start, stop = (shard.shard.offset + edge for edge in shard.blocks[cursor.block])
+        start, stop = (shard.part.offset + edge for edge in shard.blocks[cursor.block])
         for tensor, first, last in layout.pieces(start, stop):
             if slot and tensor < self.tensors and tensor not in cursor.terms.absent:
                 at, name = layout.offsets[tensor] + first - start, layout.names[tensor]

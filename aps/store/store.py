@@ -299,7 +299,7 @@ class Store:
 
     def charge(self, table: Table) -> None:
         arrays = 1 + len(table.shard.state) + bool(table.accumulator)
-        memory = footprint(table.shard.layout, table.shard.shard.size, arrays)
+        memory = footprint(table.shard.layout, table.shard.part.size, arrays)
         self.used += memory - table.memory
         table.memory = memory
 

@@ -34,7 +34,7 @@ async def test_small_keys_are_spread_whole_and_large_ones_are_split(serve):
     kv = await job.store()
     await kv.init(range(7), [*(zeros(10) for _ in range(6)), zeros(3 * SPLIT_FROM)])
     for server in job.servers:
-        sizes = sorted(table.shard.shard.size for table in server.store.tables.values())
+        sizes = sorted(table.shard.part.size for table in server.store.tables.values())
         assert sizes == [0] * 4 + [10, 10, SPLIT_FROM]
 
 

@@ -96,7 +96,7 @@ class Restorer:
                         reader.read(table, number, layout, there, there + count),
                         backend.take(),
                     )
-                    slot.array(layout.master)[:count], here = values, start - shard.shard.offset
+                    slot.array(layout.master)[:count], here = values, start - shard.part.offset
                     backend.assign(shard.array(number), here, here + count, slot)
                     await caught_up(backend)
         shard.set_steps(steps)

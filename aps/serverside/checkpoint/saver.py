@@ -178,7 +178,7 @@ class Saver:
         contents: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         for place, table, mark in marked:
             name, steps = _steps(mark)
-            kind = table.shard.layout.master, (table.shard.shard.size,)
+            kind = table.shard.layout.master, (table.shard.part.size,)
             contents[f"{place}/{name}"] = steps.dtype, steps.shape
             contents |= {f"{place}/{number}": kind for number in mark.arrays}
         yield shardfile.header(contents)
