@@ -17,7 +17,7 @@ from aps.store.accumulator import Tally
 from aps.store.cursor import Cursor
 from aps.store.dense import state_places
 from aps.store.fence import Assignments
-from aps.store.rounds import Progress
+from aps.store.rounds import RoundsState
 from aps.store.store import Needs, Store, footprint
 from aps.store.table import Table
 
@@ -48,7 +48,7 @@ class TableImage(Struct, frozen=True, tag=True):
     versions: list[int]
     steps: list[tuple[int, int, int]]
     cursors: list[Cursor]
-    rounds: Progress | None
+    rounds: RoundsState | None
     tallies: dict[int, Tally]
     assignments: Assignments
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 
 
-class Progress(Struct):
+class RoundsState(Struct):
     """Each number counts blocks, through all rounds together."""
 
     closed: int
@@ -30,7 +30,7 @@ class Rounds:
     """
 
     def __init__(self, blocks: int, lag: int, close: Callable[[int], None], first: int) -> None:
-        self.at = Progress(first * blocks, first * blocks)
+        self.at = RoundsState(first * blocks, first * blocks)
         self._blocks, self._lag, self._close = blocks, lag * blocks, close
 
     @property
