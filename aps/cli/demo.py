@@ -66,7 +66,7 @@ def _train(address: str, held_out: model.Examples, console: "Console") -> tuple[
         watcher = stack.enter_context(blocking.Client(weights, address=address, readonly=True))
         # The matrices are too small for BLAS's threads, which would only fight for cores.
         env = {"APS_ADDRESS": address, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        crew = stack.enter_context(Workers(python("aps.demo.worker"), WORKERS, env))
+        workers = stack.enter_context(Workers(python("aps.demo.worker"), WORKERS, env))
 
         def show() -> None:
             watcher.recv_param()
@@ -74,7 +74,7 @@ def _train(address: str, held_out: model.Examples, console: "Console") -> tuple[
             score = f"held-out accuracy {model.accuracy(weights, held_out):.1%}"
             progress.update(bar, completed=min(watcher.version, UPDATES), description=score)
 
-        if failure := crew.wait(show):
+        if failure := workers.wait(show):
             raise ApsError(f"the demo's {failure.text}")
         show()
     return model.accuracy(weights, held_out), watcher.version

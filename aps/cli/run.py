@@ -89,8 +89,8 @@ def run(
             typer.echo(f"aps: its dashboard is at {url}", err=True)
             if report:
                 finale.callback(_save, url, report)
-        with Workers(command, workers, env, max_restarts) as crew:
-            failure = crew.wait(lambda: None if backups else first_failure("server", started))
+        with Workers(command, workers, env, max_restarts) as running:
+            failure = running.wait(lambda: None if backups else first_failure("server", started))
         unsaved = [server for server in started if checkpoint_dir and server.poll() is None]
     if failure := failure or first_failure("server", unsaved):
         typer.echo(f"aps: {failure.text}, so the job was ended", err=True)

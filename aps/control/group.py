@@ -111,7 +111,7 @@ class Group:
             if member.displaced is not None:
                 self.seen[member.rank] = member.displaced
         if not self.missing and all(m.rank is None for m in self.members.values()):
-            # The next workers to come are a new crew, with a first barrier of their own.
+            # The next workers to come begin afresh, with a first barrier of their own.
             self.barriers, self.seen = 0, {}
 
     def controller(self, plan: Plan) -> Dispatcher:

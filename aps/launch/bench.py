@@ -50,15 +50,15 @@ class Timing(msgspec.Struct):
 def measure(plan: Workload) -> dict[str, Any]:
     """Run the plan's workers, and sum up."""
     command = python("aps.launch.bench", msgspec.json.encode(plan).decode())
-    with Family() as crew, contextlib.ExitStack() as stack:
+    with Family() as family, contextlib.ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(plan.workers)]
         for file in files:
-            crew.spawn(command, stdin=subprocess.DEVNULL, stdout=file)
-        while any(child.poll() is None for child in crew.children):
-            if first_failure("worker", crew.children):
+            family.spawn(command, stdin=subprocess.DEVNULL, stdout=file)
+        while any(child.poll() is None for child in family.children):
+            if first_failure("worker", family.children):
                 break
             time.sleep(0.05)
-        if failure := first_failure("worker", crew.children):
+        if failure := first_failure("worker", family.children):
             raise ApsError(f"the benchmark's {failure.text}")
         timings = []
         for file in files:

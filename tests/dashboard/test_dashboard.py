@@ -267,9 +267,9 @@ async def test_it_answers_only_to_its_own_names(serve, family, http):
 
 async def test_many_pages_share_one_survey(serve, family, http, monkeypatch):
     job, surveys = await serve(), []
-    gauges = job.servers[0].roles.primary.metrics
-    read = gauges.read
-    monkeypatch.setattr(gauges, "read", lambda sample: surveys.append(1) or read(sample=sample))
+    metrics = job.servers[0].roles.primary.metrics
+    read = metrics.read
+    monkeypatch.setattr(metrics, "read", lambda sample: surveys.append(1) or read(sample=sample))
     began = time.monotonic()
     _, url = await dashboard_process(family, job.address)
     pages = [await http.ws_connect(f"{url}_updates") for _ in range(20)]
