@@ -211,13 +211,13 @@ class Server:
     async def _retire(self) -> None:
         """Whatever it took on from now would be lost with it."""
         if self.roles.primary:
-            self.roles.primary.feed.halt()
+            self.roles.primary.halt()
         if self.election:
             await self.election.resign()
 
     def _on_device_ready(self) -> None:
         if self.roles.primary:
-            self.roles.primary.connections.release()
+            self.roles.primary.release_writes()
 
     def _on_fault(self, fault: ApsError) -> None:
         self._fault = self._fault or fault
@@ -243,7 +243,7 @@ class Server:
             return self._on_fault(error)  # and any backup lives on with the unsaved shard
         self._over = True
         if self.election and self.roles.primary:
-            await self.roles.primary.feed.hand_over(saved=True)  # or meant to be lost
+            await self.roles.primary.hand_over(saved=True)  # or meant to be lost
             await self.election.end_job(force=request.force)
         if reply:
             reply(m.Done())

@@ -73,7 +73,7 @@ class Departure:
         """Returns False if it must begin again."""
         feed, failure = primary.feed, await self._save()  # first: the asker may not wait long
         expected, saved = await self._await_backup(primary), primary.keep_saved()
-        handed_over = self._backed_up() and await feed.hand_over(saved=saved)
+        handed_over = self._backed_up() and await primary.hand_over(saved=saved)
         if self._roles.current is not primary:
             return False
         if handed_over or saved or not self._roles.full:

@@ -1,4 +1,4 @@
-"""The lead's end of its connections with the other shards, which `follower.py` has the rest of."""
+"""The lead's end of its connections with the other shards. `follower.py` is the other end."""
 
 from collections import Counter, deque
 from collections.abc import Callable

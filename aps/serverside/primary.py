@@ -30,6 +30,7 @@ log = logging.getLogger("aps")
 class Primary:
     """It admits connections, routes each request by its subject, and feeds the backup.
 
+    `Roles` makes it and gives it connections. The server and its election say when it must stop.
     It has a `shard` from when a client binds it into a job, or from the start if it has taken over.
     In a job with backups, every connection's replies wait at the feed's gate.
     """
@@ -95,8 +96,20 @@ class Primary:
     def keep_saved(self) -> bool:
         """If it is `saved`, it stays so: another shard's failover would let writes go on."""
         if saved := self.saved:
-            self.feed.halt()
+            self.halt()
         return saved
+
+    def halt(self) -> None:
+        """Take no more writes, ever."""
+        self.feed.halt()
+
+    def release_writes(self) -> None:
+        """Go on with the writes that were held for a busy device."""
+        self.connections.release()
+
+    async def hand_over(self, *, saved: bool) -> bool:
+        """Return whether a backup now answers for the shard."""
+        return await self.feed.hand_over(saved=saved)
 
     def displace(self) -> None:
         """Go on serving whoever finds it, but leave the backup and the folder to another."""
