@@ -24,7 +24,11 @@ PATIENCE = 10.0  # seconds in all, in which no backup is catching up and no reco
 
 
 class Departure:
-    """The election goes on meanwhile, so the server's role may change at any await."""
+    """Gets a server's shard to safety before the server exits.
+
+    `Server.wait` calls `run` once, and a request to stop the whole job calls only `save`. The
+    election goes on meanwhile, so the server's role may change at any await.
+    """
 
     def __init__(
         self, roles: Roles, settings: Settings, election: "Election | None", hurried: asyncio.Event
@@ -69,7 +73,7 @@ class Departure:
         """Returns False if it must begin again."""
         feed, failure = primary.feed, await self._save()  # first: the asker may not wait long
         expected, saved = await self._await_backup(primary), primary.keep_saved()
-        handed_over = self._backed_up() and await feed.hand_over(saved=saved)
+        handed_over = self._backed_up() and await primary.hand_over(saved=saved)
         if self._roles.current is not primary:
             return False
         if handed_over or saved or not self._roles.full:

@@ -30,6 +30,12 @@ def assigning(layout: Layout) -> Variant:
 
 
 class RowShard(DenseShard):
+    """A shard that is read and written by row. It has one version, and a step count for each row.
+
+    The `Store` builds one for each `RowTable`. The calls by row draw a row's first values if it has
+    none yet. Whatever reads a whole block calls `make_block` first.
+    """
+
     def __init__(
         self, name: str, layout: Layout, place: tuple[int, int], first: Scatter, backend: Backend
     ) -> None:
@@ -37,7 +43,7 @@ class RowShard(DenseShard):
         super().__init__(name, layout, layout.shards(self._servers)[self._index], backend)
         self.width, self.window = layout.width, WINDOW
         self.versions = self.versions[:1]  # one for all its rows
-        self.counts = np.zeros(self.shard.size // self.width, np.uint32)  # each row's steps
+        self.counts = np.zeros(self.part.size // self.width, np.uint32)  # each row's steps
         self._made: NDArray[np.bool_] | None = np.zeros(self.counts.size, bool)  # until all are
         self._first, self._noise = first, backend.noise(layout.master)
         self._copy = Launch(backend.kernel(assigning(layout)), 0, self.width, (), (0.0, 0.0))

@@ -31,7 +31,11 @@ async def caught_up(backend: Backend) -> None:
 
 
 class Restorer:
-    """Shard `index` of `servers`, from the checkpoint whose manifest is `text`."""
+    """Reads shard `index` of `servers` from the checkpoint whose manifest is `text`.
+
+    `requests/founding.py` makes one to `vouch` for a checkpoint, and another to `restore` it. No
+    table is added to the store until the memory, the files and the kernels have all been checked.
+    """
 
     def __init__(
         self, store: Store, folder: Folder | None, text: bytes, index: int, servers: int
@@ -92,7 +96,7 @@ class Restorer:
                         reader.read(table, number, layout, there, there + count),
                         backend.take(),
                     )
-                    slot.array(layout.master)[:count], here = values, start - shard.shard.offset
+                    slot.array(layout.master)[:count], here = values, start - shard.part.offset
                     backend.assign(shard.array(number), here, here + count, slot)
                     await caught_up(backend)
         shard.set_steps(steps)
