@@ -27,9 +27,9 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# SEED=n replays one, SEEDS=[FIRST-]COUNT runs many, and MISTAKE=all looks for planted mistakes.
+# SEED=n replays one, SEEDS=n runs that many from FIRST, and MISTAKE=all looks for planted mistakes.
 simulate: .venv/ready
-	.venv/bin/python -m tests.simulator $(if $(SEED),--seed=$(SEED)) \
+	.venv/bin/python -m tests.simulator $(if $(SEED),--seed=$(SEED)) $(if $(FIRST),--first=$(FIRST)) \
 		$(if $(SEEDS),--seeds=$(SEEDS)) $(if $(MISTAKE),--mistake="$(MISTAKE)")
 
 resolve: .venv-matrix/ready

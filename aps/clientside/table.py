@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from aps.arrays.buffer import Buffer
+from aps.base.errors import naming
 from aps.clientside.residual import Residual
 from aps.clientside.session import Session
 from aps.clientside.transfer import Transfer
@@ -158,7 +159,8 @@ class RemoteTable:
 
     async def configure(self, pattern: str, hyper: dict[str, Hyper]) -> None:
         await self.opened()
-        await self.session.change(m.Configure(self.id, pattern, hyper))
+        with naming(table=self.name):
+            await self.session.change(m.Configure(self.id, pattern, hyper))
 
     def is_equipped(self, use: Use, rule: Rule | None) -> bool:
         return _equipment(use, rule) in self._equipped

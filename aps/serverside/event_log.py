@@ -7,7 +7,7 @@ from aps.base.errors import MismatchError, ProtocolError
 from aps.base.loops import ticks
 from aps.base.tasks import OnFault
 from aps.protocol import messages as m
-from aps.serverside.backup.ops import InStep
+from aps.serverside.backup.ops import InStep, OutOfStep
 from aps.serverside.replica import Replica
 from aps.transport.stream import Stream
 
@@ -68,7 +68,7 @@ class EventLog:
             raise MismatchError(OUT_OF_STEP)
         if (inherited := self._replica.standing.unchecked.get(report.instance)) is not None:
             if report.event > inherited:
-                return self._on_fault(MismatchError(OUT_OF_STEP))
+                return give_up(self._replica, self._on_fault)
             self._replica.apply(InStep(report.instance))
         self._epochs[report.instance], self._applied[report.instance] = report.epoch, report.event
         self._heard[report.instance] += 1
@@ -80,6 +80,12 @@ class EventLog:
                 stream.send(event, number)
         stream.send(m.Status())
         return self._on_report(report)
+
+
+def give_up(replica: Replica, on_fault: OnFault) -> None:
+    """The server exits. Its backup has the same copy, and would otherwise take over in vain."""
+    replica.apply(OutOfStep())
+    on_fault(MismatchError(OUT_OF_STEP))
 
 
 async def grows(count: Callable[[], int], stream: Stream | None) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from aps.base import runtime
 from aps.base.address import Place, parse_one
-from aps.base.errors import ApsError, MismatchError, UnavailableError
+from aps.base.errors import ApsError, UnavailableError
 from aps.base.tasks import Tasks
 from aps.protocol import messages as m
 from aps.serverside.backup.ops import Decided, Standing
-from aps.serverside.event_log import OUT_OF_STEP, PERIOD, grows
+from aps.serverside.event_log import OUT_OF_STEP, PERIOD, give_up, grows
 from aps.serverside.replica import Replica
 from aps.serverside.settings import Settings
 from aps.transport.dial import dial
@@ -80,7 +80,7 @@ class Follower(Handler):
 
     def on_message(self, number: int, body: m.Message) -> None:
         if isinstance(body, m.Refusal) and body.text == OUT_OF_STEP:
-            return self._settings.on_fault(MismatchError(OUT_OF_STEP))
+            return give_up(self._replica, self._settings.on_fault)
         self.silence, self._heard = 0.0, self._heard + 1
         if isinstance(body, m.Event) and number == self._replica.standing.applied + 1:
             self._replica.apply(Decided([body], None, number))

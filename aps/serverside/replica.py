@@ -21,7 +21,8 @@ class Replica:
 
     Once a job is founded, `write` and `apply` are the only calls that change either. A primary's
     replica passes each call down its `feed`, and the backup makes the same call on its own replica.
-    Nothing here depends on which of the two it is, so they stay equal, refusals included.
+    So they stay equal, refusals included. Only a lack of memory can strike one and not the other:
+    a backup then gives up, and a primary has its backup catch up afresh.
 
     `on_event(number, event)` hears of each of the lead's events, once it has been applied.
     """
@@ -63,32 +64,43 @@ class Replica:
             case ops.InStep():
                 self._pass_on(op)
                 del self.standing.unchecked[op.instance]
+            case ops.OutOfStep():
+                self._pass_on(op)
+                self.standing.out_of_step = True
 
     def _pass_on(self, op: ops.Change) -> None:
         if self._feed and self._feed.stream:
             self._feed.send(op)
 
     def _decide(self, op: ops.Decided) -> None:
-        standing = self.standing
+        standing, short = self.standing, False
         standing.lead, standing.kept = op.lead, [e for e in standing.kept if e[0] > op.delivered]
         for event in op.events:
             standing.applied += 1
             if op.lead:
                 standing.kept.append((standing.applied, event))
-            self._apply_event(event)
+            try:
+                self.store.apply(event)
+            except ApsError as error:  # changes are checked first, so it lost a race with another
+                self._refuse(error)
+            except MemoryError:
+                short, refusal = True, LimitError("the server is out of memory; add servers")
+                if not self._feed:
+                    raise refusal from None
+                self._refuse(refusal)
+            self._note_saving(event)
             self._on_event(standing.applied, event)
+        if short and self._feed:
+            self._feed.restart()
 
-    def _apply_event(self, event: m.Event) -> None:
+    def _refuse(self, error: ApsError) -> None:
+        refusals = self.standing.refusals
+        refusals[self.standing.applied] = m.Refusal.of(error)
+        if len(refusals) > REFUSALS_KEPT:
+            del refusals[min(refusals)]
+
+    def _note_saving(self, event: m.Event) -> None:
         standing = self.standing
-        try:
-            self.store.apply(event)
-        except (ApsError, MemoryError) as error:
-            # Changes are checked first, so this one lost a race with another, or with the system.
-            short = LimitError("the server is out of memory; add servers")
-            refusal = m.Refusal.of(error if isinstance(error, ApsError) else short)
-            standing.refusals[standing.applied] = refusal
-            if len(standing.refusals) > REFUSALS_KEPT:
-                del standing.refusals[min(standing.refusals)]
         match event:
             case m.Hold() if event.checkpoint:
                 standing.begun = event.checkpoint

@@ -40,6 +40,7 @@ class Roles:
         self.current: Spare | Backup | Primary = Spare()
         self._store, self._settings = store, settings
         self._handshakes: dict[Handshake, None] = {}  # in order
+        self._leaving = False
 
     @property
     def primary(self) -> Primary | None:
@@ -65,7 +66,12 @@ class Roles:
         self._store.clear()
         self.current = Spare()
 
+    def refuse_feeds(self) -> None:
+        """The server is exiting, and a shard that was handed over to it would be lost."""
+        self._leaving = True
+
     def close(self, *, job_over: bool) -> None:
+        self.refuse_feeds()
         if self.backup:
             self.backup.resign()
         if self.primary and (job_over or not self.primary.feed.listed):
@@ -92,7 +98,8 @@ class Roles:
             )
         if hello.role == "feed":
             meant = hello.session == settings.node  # and not an earlier process at this address
-            if not (isinstance(self.current, Spare) and meant and settings.replicated):
+            free = isinstance(self.current, Spare) and not self._leaving
+            if not (free and meant and settings.replicated):
                 raise LimitError("it is no spare")
             self.current = Backup(stream, self._store, settings.on_change)
             self._forget(handshake)

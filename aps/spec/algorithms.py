@@ -5,7 +5,7 @@ from typing import TypeGuard
 
 from aps.base import limits
 from aps.base.errors import UsageError
-from aps.spec.consistency import Consistency, Sync
+from aps.spec.consistency import Consistency
 from aps.spec.optimizers import SGD, DelayedNesterov
 from aps.spec.rules import Optimizer, patterns
 
@@ -75,7 +75,7 @@ Algorithm = Downpour | EASGD | Averaging | DiLoCo
 
 
 def outer_rule(algorithm: DiLoCo, mode: Consistency | None) -> Optimizer:
-    usual = SGD(0.7, 0.9, nesterov=True) if isinstance(mode, Sync) else DelayedNesterov()
+    usual = SGD(0.7, 0.9, nesterov=True) if mode and mode.gathers else DelayedNesterov()
     return algorithm.outer or usual
 
 

@@ -1,7 +1,7 @@
 """How far a table's workers may drift apart.
 
-The store and the lead go only by a mode's `lag` and `gathers`. A new mode is a class here, with
-those two, and a place in `Consistency`.
+The store and the lead go only by a mode's `lag`, `gathers` and `reduce`. A new mode is a class
+here with those three, a place in `Consistency`, and an export.
 """
 
 from typing import ClassVar, Literal
@@ -18,6 +18,7 @@ class Async(msgspec.Struct, frozen=True, tag=True):
 
     lag: ClassVar[None] = None  # it has no rounds
     gathers: ClassVar[bool] = False
+    reduce: ClassVar[None] = None
 
 
 class Bounded(msgspec.Struct, frozen=True, tag=True):
@@ -25,6 +26,7 @@ class Bounded(msgspec.Struct, frozen=True, tag=True):
 
     staleness: int
     gathers: ClassVar[bool] = False
+    reduce: ClassVar[None] = None
 
     @property
     def lag(self) -> int:

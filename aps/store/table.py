@@ -7,7 +7,6 @@ from aps.base.limits import WEIGHTS
 from aps.kernels.base import Backend, Slot
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
-from aps.spec.consistency import Sync
 from aps.spec.layout import INTEGERS
 from aps.spec.rules import Rule
 from aps.store.accumulator import Accumulator
@@ -60,7 +59,8 @@ class Table:
     def accumulate(self) -> None:
         """Begin to gather rounds: of every push under Sync, and of averages under Async."""
         if self.shard.blocks and not self.accumulator:
-            self.accumulator = Accumulator(self.shard, self._backend, mean=self.mode == Sync())
+            mean = self.mode.reduce == "mean"
+            self.accumulator = Accumulator(self.shard, self._backend, mean=mean)
             self.rounds = Rounds(
                 len(self.shard.blocks), 0, self.accumulator.close, self._first_round
             )

@@ -10,7 +10,6 @@ from aps.clientside.binding import Work
 from aps.clientside.local_steps import LocalSteps
 from aps.clientside.models.table import ModelTable
 from aps.spec.algorithms import Algorithm, Averaging
-from aps.spec.consistency import Sync
 from aps.stepper import local_steps_for
 from aps.torch.buffers import share_buffers
 from aps.torch.training import Attachment, Training
@@ -42,7 +41,7 @@ class LocalTraining(Training):
 
     def _meeting(self, steps: int) -> list[Work[None]]:
         main = self._tables.main
-        in_step = isinstance(self._algorithm, Averaging) or isinstance(main.mode, Sync)
+        in_step = isinstance(self._algorithm, Averaging) or main.mode.gathers
         works = [each.meet(steps) for each in self._local_steps.values()]
         return [*works, share_buffers(self._tables, self._inventory, in_step=in_step)]
 

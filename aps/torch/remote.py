@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from aps.base.errors import NonFiniteError
 from aps.clientside.models.table import StepRules
-from aps.spec.consistency import Sync
 from aps.spec.rules import Rule
 from aps.torch import groups
 from aps.torch.buffers import share_buffers
@@ -90,6 +89,7 @@ class ServerTraining(Training):
             raise NonFiniteError(
                 f"the gradient of {broken!r} holds NaN or infinity, so nothing was sent; "
                 "skip this step, or lower the learning rate",
+                table=self._tables.main.name,
                 tensor=broken,
             )
 
@@ -107,7 +107,7 @@ class ServerTraining(Training):
     def _transfer(self, gradients: Gradients | None, rules: StepRules) -> None:
         tables, main = self._tables, self._tables.main
         steps = [table.gradient_step(gradients, rules) for table in tables.trained]
-        share = share_buffers(tables, self._inventory, in_step=isinstance(main.mode, Sync))
+        share = share_buffers(tables, self._inventory, in_step=main.mode.gathers)
 
         async def step() -> None:
             pulls = [queue() for queue in steps]

@@ -47,6 +47,7 @@ def test_an_old_copy_is_found_though_it_has_made_up_the_count(takeovers):
         lead = lead.successor()
     lead.hear(event=7)
     assert ([str(fault) for fault in lead.faults], lead.sent) == ([OUT_OF_STEP], [])
+    assert lead.successor().replica.standing.out_of_step
 
 
 def test_a_successor_goes_on_with_a_shard_that_was_in_step():

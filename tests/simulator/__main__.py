@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 import time
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -14,21 +15,23 @@ from tests.simulator.run import run
 
 def main(
     seed: Annotated[int | None, typer.Option(help="Replay this one, and print its trace.")] = None,
-    seeds: Annotated[str, typer.Option(metavar="[FIRST-]COUNT")] = "100",
+    seeds: Annotated[int, typer.Option(min=1, help="How many to run.")] = 100,
+    first: Annotated[int, typer.Option(help="The first of those.")] = 0,
     mistake: Annotated[
         str | None, typer.Option(help="Put one back first, or `all` in turn.")
     ] = None,
-    processes: int = machine.cores(),
+    processes: Annotated[int, typer.Option(min=1)] = machine.cores(),
 ):
-    first, _, count = seeds.rpartition("-")
-    numbers = range(int(first or 0), int(first or 0) + int(count))
+    names = list(mistakes.MISTAKES) if mistake == "all" and seed is None else [mistake]
+    if mistake and not set(names) <= mistakes.MISTAKES.keys():
+        sys.exit("\n  ".join([f"{mistake!r} is none of the mistakes:", *mistakes.MISTAKES]))
     if seed is not None:
         mistakes.make(mistake)
         outcome = run(seed, show=True)
         print(outcome.violation or "no guarantee was broken", f"(trace {outcome.digest})")
         sys.exit(bool(outcome.violation))
+    numbers = range(first, first + seeds)
     if mistake:
-        names = mistakes.MISTAKES if mistake == "all" else [mistake]
         sys.exit(not all([find(name, numbers, processes) for name in names]))  # noqa: C419
     sys.exit(not survive(numbers, processes))
 
@@ -45,8 +48,10 @@ def survive(numbers, processes):
         if outcome.violation:
             print(f"make simulate SEED={outcome.seed}: {outcome.violation}", flush=True)
     broken = sum(bool(outcome.violation) for outcome in done)
+    faults = sum((outcome.faults for outcome in done), Counter())
+    print(", ".join(f"{count:,} {kind}" for kind, count in faults.most_common()))
     print(
-        f"{len(done):,} seeds, {sum(o.faults for o in done):,} faults and "
+        f"{len(done):,} seeds, {faults.total():,} faults and "
         f"{sum(o.seconds for o in done) / 3600:.1f} hours of virtual time, in "
         f"{time.monotonic() - began:.0f} s: {broken} broke a guarantee, and in "
         f"{sum(o.forked for o in done)} the job split in two after etcd had lost data"

@@ -1,4 +1,7 @@
-"""What can go wrong. Each returns what it did, for the trace, or None if it can't be done now."""
+"""What can go wrong. Each returns what it did, for the trace, or None if it can't be done now.
+
+One that waits for its moment returns None, and calls `note_fault` when it strikes.
+"""
 
 import os
 import pickle
@@ -23,7 +26,7 @@ def fault(name, weight=1.0):
 
 def lasting(world, begin, end, longest=6.0):
     """Most are brief, and some outlast a lease or a feed's patience."""
-    seconds = round(longest * world.random.random() ** 3, 3)
+    seconds = round(0.001 + longest * world.random.random() ** 3, 3)
     begin()
     world.later(seconds, end)
     return f"for {seconds} s"
@@ -141,9 +144,11 @@ def kill_writer(world):
         tables = (t for h in world.hosts if h.primary for t in h.server.store.tables.values())
         return any(cursor.block for table in tables for cursor in table.cursors.values())
 
-    worker = world.random.choice(world.workers)
-    when(world, mid_write, lambda: worker.process.alive and kill_worker(world, worker), 0.3)
-    return worker.name
+    def strike():
+        if (worker := world.random.choice(world.workers)).process.alive:
+            world.note_fault("kill writer", kill_worker(world, worker))
+
+    when(world, mid_write, strike, 0.3)
 
 
 @fault("freeze worker", 0.5)
@@ -210,10 +215,13 @@ def rolling_restart(world):
         def catching_up():
             return host.primary and host.primary.feed.live and not host.primary.feed.whole
 
-        if backup := host.fed():
-            backup.terminate()
-        when(world, catching_up, host.terminate)
-    return host and host.name
+        def restart(server):
+            if server and server.roles and not server.leaving:
+                world.note_fault("rolling restart", f"SIGTERM to {server.name}")
+                server.terminate()
+
+        restart(host.fed())
+        when(world, catching_up, lambda: restart(host))
 
 
 @fault("sigterm all", 0.1)
@@ -242,9 +250,14 @@ def slow_disk(world):
 @fault("torn write", 0.1)
 def torn_write(world):
     """The power goes in the middle of a server's next checkpoint."""
+
+    def strike():
+        if not world.calm:
+            world.note_fault("torn write", host.name)
+            host.kill(power=True)
+
     if host := a_server(world, lambda host: host.primary):
-        host.process.on_disk_call = lambda: world.calm or host.kill(power=True)
-    return host and host.name
+        host.process.on_disk_call = strike
 
 
 @fault("damaged file", 0.05)
@@ -273,7 +286,7 @@ def etcd_stalls(world):
 @fault("etcd empty", 0.2)
 def etcd_empty(world, saved=None):
     world.etcd.come_back(saved, bump=(bump := world.random.random() < 0.5))
-    world.etcd_forgot = True
+    world.forget_etcd()
     return "at a higher revision" if bump else "at a lower revision"
 
 

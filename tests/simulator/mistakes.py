@@ -21,6 +21,16 @@ MISTAKES = {
         "for found in cut.torn, *(",
         "for found in {}, *(",
     ),
+    "SIGTERM doesn't save": (
+        "serverside.departure:Departure.save",
+        "await self._roles.primary.save()",
+        "raise CheckpointError('no')",
+    ),
+    "a restore says nothing": (
+        "serverside.leader:Leader.begin",
+        'log.warning("%s", restoration)',
+        "pass",
+    ),
     "a dead worker holds up cuts": (
         "control.lead:Lead._clear_way_for_cuts",
         "and not member.present:",

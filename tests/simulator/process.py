@@ -21,6 +21,8 @@ class PowerCut(BaseException):
 
 
 class Process(runtime.Runtime):
+    """Code that runs in its `context` finds it as the runtime. Once killed, it never runs again."""
+
     spins = shares_memory = False
 
     def __init__(self, world, host):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from tests.simulator.world import World
 class Outcome(NamedTuple):
     seed: int
     violation: str | None
-    faults: int
+    faults: Counter  # by kind
     seconds: float  # virtual
     digest: str  # of the trace
     forked: bool

@@ -12,6 +12,13 @@ DISK = "full disk", "slow disk", "torn write", "damaged file"
 ETCD = "etcd stalls", "etcd empty", "etcd old"
 MODES = aps.Async(), aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum"), aps.Sync("sum")
 
+# What more must hold, by the only faults that such a seed gets
+PROMISES = {
+    "no errors": ["kill server", "garbage", "busy worker"],
+    "quick cuts": ["kill worker", "kill writer", "garbage"],
+    "clean exits": ["sigterm all", "garbage"],
+}
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -30,22 +37,20 @@ class Scenario:
     window: int  # bytes that a socket takes before it blocks
     evict_after: float
     faults: tuple[str, ...]
-    promise: str | None  # "no errors" or "quick cuts", where the faults are mild enough for that
+    promise: str | None  # one of `PROMISES`
 
     @classmethod
     def drawn(cls, random):
         """Each seed has only some kinds of fault, since all at once would hide one another."""
-        promise = random.choices([None, "no errors", "quick cuts"], [8, 1, 1])[0]
+        promise = random.choices([None, *PROMISES], [16, 2, 2, 1])[0]
         backups = int(promise == "no errors" or random.random() < 0.55)
         etcd = bool(backups) or random.random() < 0.3
-        folder = "shared" if random.random() < 0.6 or not backups else None
+        folder = (
+            "shared" if random.random() < 0.6 or not backups or promise == "clean exits" else None
+        )
         folder = "own" if not etcd and random.random() < 0.3 else folder
         kinds = NETWORK + WORKERS + SERVERS + SIGNALS + DISK * bool(folder) + ETCD * etcd
-        faults = {
-            None: [kind for kind in kinds if random.random() < 0.4],
-            "no errors": ["kill server", "garbage", "busy worker"],
-            "quick cuts": ["kill worker", "kill writer", "garbage"],
-        }[promise]
+        faults = PROMISES.get(promise) or [kind for kind in kinds if random.random() < 0.4]
         rows = random.random() < 0.2
         return cls(
             shards=random.choice([1, 2, 2] if backups else [1, 2, 3]),

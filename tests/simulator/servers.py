@@ -31,6 +31,7 @@ class Host:
         return self.roles and self.roles.backup
 
     def start(self):
+        self.world.trace(f"starts {self.name}")
         self.world.network.down.discard(self.name)
         self.process, self.server, self.leaving = Process(self.world, self.name), None, False
         self.process.run(self._serve()).add_done_callback(self.world.on_task_done)
@@ -61,13 +62,8 @@ class Host:
             for h in others
         ):
             return True
-        return bool(
-            ours.feed.live
-            and ours.feed.listed
-            and fed in others
-            and fed.backup
-            and fed.backup.whole
-        )
+        listed = ours.feed.live and self.server.election.backed_up
+        return bool(listed and fed in others and fed.backup and fed.backup.whole)
 
     def fed(self):
         """The host of this primary's backup."""
@@ -115,7 +111,8 @@ class Host:
 
     def _judge_exit(self, failure):
         """The ledger holds it to status 0: a loss is excused only if the manual allows it."""
-        if not (self.leaving or "old copy of its shard" in str(failure)):
+        went_back = self.world.revived or self.world.etcd_forgot
+        if not (self.leaving or (went_back and "old copy of its shard" in str(failure))):
             raise Violation(f"{self.name} exited unasked, with {failure!r}")
         if failure and not self.is_dispensable():
             self.world.excuse_loss(f"{self.name} has said that it lost its shard")

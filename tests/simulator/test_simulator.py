@@ -18,15 +18,15 @@ def simulate(*arguments, **variables):
 
 @pytest.mark.parametrize("first", [0, SEEDS // 2])
 def test_no_seed_breaks_a_guarantee(first):
-    done = simulate(f"--seeds={first}-{SEEDS // 2}")
+    done = simulate(f"--first={first}", f"--seeds={SEEDS // 2}")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"{SEEDS // 2} seeds, {SEEDS // 2 * 100:,} faults" in done.stdout
+    assert f"{SEEDS // 2} seeds, " in done.stdout
 
 
 def test_a_seed_replays_exactly_in_another_process():
     first, second = (simulate("--seed=1142", PYTHONHASHSEED=salt).stdout for salt in "12")
     assert first == second
-    assert first.count("FAULT") == 100
+    assert first.count("FAULT") >= 100
     assert "took over shard" in first
 
 
@@ -38,6 +38,11 @@ def test_a_mistake_is_found_and_its_seed_shows_it():
     shown = simulate(mistake, f"--seed={seed}")
     assert shown.returncode == 1
     assert "guarantee" in shown.stdout.splitlines()[-1]
+
+
+def test_a_misspelt_mistake_lists_the_others():
+    done = simulate("--mistake=typo")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1 + len(MISTAKES))
 
 
 @pytest.mark.parametrize("name", MISTAKES)

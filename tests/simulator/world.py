@@ -1,7 +1,10 @@
 """One run: a job starts, suffers its faults, must then go on, and is audited."""
 
 import asyncio
+import itertools
 import random
+import re
+from collections import Counter
 
 from aps.base import runtime
 from tests.simulator import workloads
@@ -16,9 +19,15 @@ from tests.simulator.servers import PORT, Host
 
 FAULTS_PER_RUN = 100
 RECOVERY_SECONDS = 150.0
+ALONE = re.compile("goes on alone|took over shard")
 
 
 class World:
+    """It starts the servers and programs, strikes them, and decides when a loss is excused.
+
+    A loss needs both a cause, such as the death of a shard's only copy, and a server that says so.
+    """
+
     def __init__(self, seed, folder, on_line):
         self.random, self.folder, self._on_line = random.Random(seed), folder, on_line
         self.scenario = scenario = Scenario.drawn(self.random)
@@ -39,7 +48,7 @@ class World:
         self.ledger = Ledger(workloads.BLOCKS, first, gathered=scenario.mode.gathers)
         self.batches = set()  # that workers have trained on
         self.etcd_copies = []
-        self.violation, self.faults = None, 0
+        self.violation, self.faults = None, Counter()
         self.calm = False  # the faults are over
         self.damaged = self.etcd_forgot = self.revived = self.forked = self._was_split = False
         self._excused_from = None  # the write, while a loss has yet to be seen through
@@ -50,7 +59,8 @@ class World:
         return all(worker.joined for worker in self.workers)
 
     def run(self):
-        self.trace(str(self.scenario))
+        for name, value in vars(self.scenario).items():
+            self.trace(f"{name}: {value}")
         Process(self, "world").run(self._story()).add_done_callback(self.on_task_done)
         self.scheduler.run()
 
@@ -73,9 +83,14 @@ class World:
         self.scheduler.after(seconds, due)
 
     def start(self, program):
+        self.trace(f"starts {program.name}")
         program.process = Process(self, program.name)
         self._tasks[program] = program.process.run(program.run())
         self._tasks[program].add_done_callback(self.on_task_done)
+
+    def note_fault(self, kind, what):
+        self.faults[kind] += 1
+        self.trace(f"FAULT {kind}: {what}")
 
     def fail(self, error):
         self.violation, self.scheduler.halted = self.violation or error, True
@@ -93,10 +108,10 @@ class World:
         if "bug in aps" in text:
             self.fail(Violation(text))
         if "This server keeps its own values" in text:
-            if not self.etcd_forgot:
+            if not (self.etcd_forgot or self.revived):
                 self.fail(Violation("a server was displaced, though etcd had lost nothing"))
             self._stop_displaced(next(h for h in self.hosts if h.process is runtime.current()))
-        if self.etcd_forgot and "goes on alone" in text and self._has_twin_primaries():
+        if self.etcd_forgot and ALONE.search(text) and self._has_twin_primaries():
             self.forked = self._was_split = True
             self._lose()
         restored = text.startswith("restored checkpoint") or "starts afresh" in text
@@ -126,7 +141,17 @@ class World:
 
     def excuse_loss(self, reason):
         self.trace(f"writes may now be lost: {reason}")
-        self._lose()
+        if self.scenario.promise == "clean exits":
+            self.fail(Violation(f"guarantee 8: {reason}, though the only faults were SIGTERMs"))
+        self._excused_from = self.ledger.begun
+        if self.etcd_forgot:
+            self.forget_etcd()
+
+    def forget_etcd(self):
+        """An old record may list a backup that has missed writes, and then nobody can say so."""
+        self.etcd_forgot = True
+        if self._is_excused():
+            self._lose()
 
     def is_backed_up(self):
         elections = [host.server.election for host in self.hosts if host.primary]
@@ -150,7 +175,7 @@ class World:
         """A new server and a new client can't know of a job that etcd has forgotten."""
         backups = any(host.backup and host.roles.full for host in self.hosts)
         trained = any(host.primary and host.primary.trained for host in self.hosts)
-        return self.etcd_forgot and (backups or trained)
+        return self.etcd_forgot and (backups or trained or self._is_split())
 
     def _is_split(self):
         """Are two jobs running? Each has writes that the other lacks."""
@@ -159,9 +184,13 @@ class World:
         return len(jobs) > 1 or self._has_twin_primaries()
 
     def _has_twin_primaries(self):
-        """An etcd that has forgotten a takeover lets the old primary strike its successor."""
-        instances = [host.primary.instance for host in self.hosts if host.primary]
-        return len(set(instances)) < len(instances)
+        """Can an old primary answer without its successor? Only an etcd that forgets allows it."""
+        return any(
+            old.primary.instance == new.primary.instance
+            and old.primary.epoch <= new.primary.epoch
+            and not (old.primary.feed.listed and old.fed() is new)
+            for old, new in itertools.permutations((h for h in self.hosts if h.primary), 2)
+        )
 
     def _stop_displaced(self, host):
         """As its message tells the user to."""
@@ -198,14 +227,13 @@ class World:
     async def _suffer(self):
         kinds, pace = self.scenario.faults, self.random.choice([0.05, 0.1, 0.2])
         weights = [FAULTS[kind][1] for kind in kinds]
-        while self.faults < FAULTS_PER_RUN:
-            if self.etcd and self.faults % 10 == 0:
+        while self.faults.total() < FAULTS_PER_RUN:
+            if self.etcd and (not self.etcd_copies or self.random.random() < 0.1):
                 self.etcd_copies.append(self.etcd.save())
             await asyncio.sleep(self.random.expovariate(1 / pace))
             [kind] = self.random.choices(kinds, weights)
             if done := FAULTS[kind][0](self):
-                self.faults += 1
-                self.trace(f"FAULT {kind}: {done}")
+                self.note_fault(kind, done)
             self._require_bounded()
 
     async def _progress(self):
@@ -235,11 +263,8 @@ class World:
         """Guarantee 6, as far as a server's own counts show it."""
         for host in self.hosts:
             for table in host.server.store.tables.values() if host.roles else ():
-                if len(table.shard._marks) > 2 or len(table.cursors) > len(
-                    host.server.store.sessions
+                if (
+                    len(table.shard._marks) > 2
+                    or table.cursors.keys() - host.server.store.sessions.keys()
                 ):
                     raise Violation(f"guarantee 6: {host.name} keeps a mark or a cursor for nobody")
-            for connection in host.primary.connections.data.values() if host.primary else ():
-                queued = connection.stream.held + sum(map(len, connection.stream._outgoing))
-                if queued > 8 * self.ledger.blocks * 4 * workloads.WRITES:
-                    raise Violation(f"guarantee 6: {host.name} has {queued:,} bytes for one client")

@@ -46,16 +46,19 @@ class Backup(Handler):
     @property
     def orphaned(self) -> bool:
         """Has its primary gone, perhaps leaving the only copy of some writes here?"""
-        return (
-            self.whole and not self.standing().saved and (self._handed_over or self.stream.closed)
-        )
+        gone = self._handed_over or self.stream.closed
+        return gone and self.may_take_over and not self.standing().saved
+
+    @property
+    def may_take_over(self) -> bool:
+        return self.whole and not self.standing().out_of_step
 
     def standing(self) -> ops.Standing:
         return self._replica.standing
 
     def introduce(self, welcome: m.Welcome, hello: m.Hello) -> m.Welcome:
         """It names its shard only if it could take that over."""
-        shard = self.standing() if self.whole else ops.Standing(0)
+        shard = self.standing() if self.may_take_over else ops.Standing(0)
         return replace(welcome, instance=shard.instance, epoch=shard.epoch)
 
     def resign(self) -> None:
@@ -145,7 +148,7 @@ class Backup(Handler):
                 shard.adopt(shard.span(op.block), np.frombuffer(op.payload, shard.counts.dtype))
             case ops.Whole():
                 self.whole = True
-            case ops.Decided() | ops.InStep() | ops.Agree() | ops.Skip():
+            case ops.Decided() | ops.InStep() | ops.OutOfStep() | ops.Agree() | ops.Skip():
                 # All compiling comes first, since a takeover may come at any await.
                 for event in op.events if isinstance(op, ops.Decided) else ():
                     with contextlib.suppress(ApsError):  # the replica will refuse it

@@ -30,6 +30,7 @@ class Standing(Struct, tag=True):
     lead: control.LeadImage | None = None
     # By instance, the shards that no lead has heard from since a takeover, and the last event then
     unchecked: dict[int, int] = {}
+    out_of_step: bool = False  # the job can't go on with this copy, so no backup may take over
     refusals: dict[int, m.Refusal] = {}  # by event, for the client that caused it
     saving: Saving = msgspec.field(default_factory=Saving)
     begun: int = 0  # the latest checkpoint, whether or not it was saved
@@ -84,6 +85,10 @@ class InStep(Struct, frozen=True, tag=True):
     instance: int
 
 
+class OutOfStep(Struct, frozen=True, tag=True):
+    """This shard and another have had different events."""
+
+
 class Agree(Struct, frozen=True, tag=True):
     session: int
     terms: m.Terms
@@ -104,7 +109,7 @@ class Handover(Struct, frozen=True, tag=True):
     saved: bool
 
 
-Change = InStep | Decided | Agree | Skip  # for `Replica.apply`
+Change = Decided | InStep | OutOfStep | Agree | Skip  # for `Replica.apply`
 CatchUp = Begin | TableImage | Reply | Counts | Whole
 Op = Change | CatchUp | Check | Handover
 _decoder = msgspec.msgpack.Decoder(Op)

@@ -187,7 +187,7 @@ class Election:
             instance=standing.instance,
             epoch=standing.epoch,
             bound=bool(standing.job),
-            whole=backup.whole,
+            whole=backup.may_take_over,
             lost=backup.stream.closed,
         )
 
