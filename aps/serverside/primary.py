@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aps.base.errors import ApsError, CheckpointError, ProtocolError
+from aps.base.errors import ApsError, CheckpointError, ProtocolError, UnavailableError
 from aps.base.tasks import Tasks
 from aps.protocol import messages as m
 from aps.protocol.job import evicted, require_same
@@ -202,6 +202,7 @@ class Primary:
         async with self._binding:
             require_same(self.job, bind.job)
             if not self.shard:
+                self._require_staying()
                 before = self.standing()
                 standing, news = await founding.found(self._store, self._settings, before, bind)
                 self.shard = self._join(standing)
@@ -216,6 +217,7 @@ class Primary:
         """It closes every connection, so the asker asks again, and is then answered."""
         if not reset.job or reset.job != self.job:
             return m.Done()
+        self._require_staying()
         log.warning("another server has restarted, so this one goes back to a checkpoint too")
         for session in self._store.sessions:
             self.connections.end(m.Ended(session, "it went back to its last checkpoint"))
@@ -225,6 +227,10 @@ class Primary:
         self._inherited_saved, self._was_reset = False, True
         self.feed.restart()
         return None
+
+    def _require_staying(self) -> None:
+        if self.feed.halted:
+            raise UnavailableError("it is exiting, so it joins no new job; try again in a moment")
 
     def _survey(self, survey: m.Survey) -> m.Report:
         feed, shard = self.feed, self.metrics.read(sample=survey.sample)
