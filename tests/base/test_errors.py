@@ -54,6 +54,12 @@ def test_a_refusal_of_an_unknown_kind_is_a_plain_error(kind):
     assert type(Refusal(kind, "text").error("sender:1")) is aps.ApsError
 
 
+async def test_a_refused_configure_names_its_table(serve):
+    job = await serve()
+    ps = await job.join(zeros(2), ones(2), table="net", optimizer=aps.SGD())
+    assert await failure(aps.ApsError, ps.configure("nope", lr=1)) == (job.address, "net", None)
+
+
 async def test_what_a_server_refuses_names_the_server_too(serve):
     job, grad = await serve(), {"a": ones(2), "b": ones(2) * np.nan}
     param = {"a": zeros(2), "b": zeros(2)}

@@ -46,11 +46,19 @@ async def test_they_end_alike_when_only_one_runs_out_of_memory(job, short, value
     await eventually(backup_agrees)
 
 
-async def test_a_server_that_is_exiting_becomes_no_backup(job, caplog):
-    async def leave_the_feed():
-        job.servers[1].roles.refuse_feeds()
-        job.servers[1].roles.become_spare()
+async def test_a_server_that_is_exiting_becomes_no_backup(job):
+    roles, offers = job.servers[1].roles, []
+    greet = roles._greet
 
-    await job.on_servers(leave_the_feed())
-    await eventually(lambda: "it is no spare" in caplog.text)
-    assert not job.servers[1].roles.backup
+    def note_offer(handshake, hello, proof):
+        try:
+            greet(handshake, hello, proof)
+        finally:
+            offers.extend([roles.backup] * (hello.role == "feed"))
+
+    async def begin_to_exit():
+        roles._greet = note_offer
+        roles.close(job_over=False)
+
+    await job.on_servers(begin_to_exit())
+    assert not any(await eventually(lambda: offers))

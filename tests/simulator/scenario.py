@@ -45,9 +45,8 @@ class Scenario:
         promise = random.choices([None, *PROMISES], [16, 2, 2, 1])[0]
         backups = int(promise == "no errors" or random.random() < 0.55)
         etcd = bool(backups) or random.random() < 0.3
-        folder = (
-            "shared" if random.random() < 0.6 or not backups or promise == "clean exits" else None
-        )
+        saves = random.random() < 0.6 or not backups or promise == "clean exits"
+        folder = "shared" if saves else None
         folder = "own" if not etcd and random.random() < 0.3 else folder
         kinds = NETWORK + WORKERS + SERVERS + SIGNALS + DISK * bool(folder) + ETCD * etcd
         faults = PROMISES.get(promise) or [kind for kind in kinds if random.random() < 0.4]

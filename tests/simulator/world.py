@@ -263,8 +263,6 @@ class World:
         """Guarantee 6, as far as a server's own counts show it."""
         for host in self.hosts:
             for table in host.server.store.tables.values() if host.roles else ():
-                if (
-                    len(table.shard._marks) > 2
-                    or table.cursors.keys() - host.server.store.sessions.keys()
-                ):
+                strays = table.cursors.keys() - host.server.store.sessions.keys()
+                if strays or len(table.shard._marks) > 2:
                     raise Violation(f"guarantee 6: {host.name} keeps a mark or a cursor for nobody")

@@ -281,8 +281,9 @@ def test_a_bad_batch_changes_nothing(job, caplog):
     with aps.torch.attach(model, optimizer := sgd(model)):
         train(model, optimizer, range(2))
         model(batch(0) * torch.nan).sum().backward()
-        with pytest.raises(aps.NonFiniteError, match="gradient of 'scale'"):
+        with pytest.raises(aps.NonFiniteError, match="gradient of 'scale'") as caught:
             optimizer.step()
+        assert (caught.value.table, caught.value.tensor) == ("params", "scale")
         train(model, optimizer, range(2, 5))
     assert_same(model, reference)
     assert "'norm.running_mean' holds NaN" in caplog.text
