@@ -175,7 +175,7 @@ async def _require_replaced_gone(
                 "etcd names an empty one in its place; try again when that server has put etcd "
                 "right, or if it is gone, run `aps stop --force` and start again"
             )
-        elif [server.label for server in before] == [server.label for server in job]:
+        elif [(s.address, s.label) for s in before] == [(s.address, s.label) for s in job]:
             advice = "another has answered in its place; if it has just restarted, try again"
         else:
             raise mismatch(before, job) from None

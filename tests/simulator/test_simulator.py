@@ -27,7 +27,7 @@ def test_a_seed_replays_exactly_in_another_process():
     first, second = (simulate("--seed=1142", PYTHONHASHSEED=salt).stdout for salt in "12")
     assert first == second
     assert first.count("FAULT") >= 100
-    assert "took over shard" in first
+    assert "no guarantee was broken" in first
 
 
 def test_a_mistake_is_found_and_its_seed_shows_it():
