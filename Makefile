@@ -16,7 +16,7 @@ test: .venv/ready
 	tests/install-tools
 	$(SHARING_CORES) .venv/bin/pytest -m "not gpu and not long" --numprocesses 3 --dist worksteal
 
-# The examples' and the tutorial's whole training runs, the soaks, and every rule through NVRTC.
+# The examples' and the tutorial's whole training runs, the soaks and the sweeps.
 test-long: .venv/ready
 	tests/install-tools
 	$(SHARING_CORES) .venv/bin/pytest -m long --numprocesses 2 --dist worksteal

@@ -31,6 +31,15 @@ from tests.support.jobs import (
 )
 
 
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param("fake-gpu", marks=pytest.mark.long),
+        pytest.param("cuda:0", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
 @pytest.mark.usefixtures("transport")
 async def test_the_sum_is_exact_through_connections_cut_at_random_bytes(serve, proxy, device):
     job, size, steps = await serve(2, device=device), 7 * BLOCK + 5, 25

@@ -48,7 +48,10 @@ async def training(address, count, size, **options):
     assert all((param == sum(steps)).all() for param in params)
 
 
-@pytest.mark.parametrize("mode", [aps.Async(), aps.Bounded(1), aps.Sync("sum")], ids=repr)
+OTHER_MODES = [pytest.param(m, marks=pytest.mark.long) for m in (aps.Async(), aps.Bounded(1))]
+
+
+@pytest.mark.parametrize("mode", [aps.Sync("sum"), *OTHER_MODES], ids=repr)
 async def test_each_primary_is_killed_and_then_the_spare_that_caught_up_takes_over(fleet, mode):
     job = await fleet(shards=2, backups=1)
     await job.add(5)

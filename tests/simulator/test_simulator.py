@@ -8,7 +8,7 @@ import pytest
 
 from tests.simulator.mistakes import MISTAKES, rewritten
 
-SEEDS = 60
+LONG = [pytest.param(first, 40, marks=pytest.mark.long) for first in range(20, 180, 40)]
 
 
 def simulate(*arguments, **variables):
@@ -16,11 +16,11 @@ def simulate(*arguments, **variables):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("first", [0, SEEDS // 2])
-def test_no_seed_breaks_a_guarantee(first):
-    done = simulate(f"--first={first}", f"--seeds={SEEDS // 2}")
+@pytest.mark.parametrize(("first", "count"), [(0, 20), *LONG])
+def test_no_seed_breaks_a_guarantee(first, count):
+    done = simulate(f"--first={first}", f"--seeds={count}")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"{SEEDS // 2} seeds, " in done.stdout
+    assert f"{count} seeds, " in done.stdout
 
 
 def test_a_seed_replays_exactly_in_another_process():
