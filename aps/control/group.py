@@ -33,20 +33,24 @@ class Member(Struct, eq=False):
     displaced: int | None = None  # how many workers the last in its rank had expected
 
 
-class Group:
-    """The `Lead` keeps one for each name, for as long as that has members or tables."""
+class Group(Struct, eq=False, dict=True):
+    """The `Lead` keeps one for each name, for as long as that has members or tables.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.members: dict[int, Member] = {}  # by session, readers included
-        self.consistency: Consistency | None = None  # until a worker names one, or makes a table
-        self.paced = False  # its workers go in rounds, so shards need its roster
-        self.published: Roster | None = None
+    Its fields cross to a backup. The three other attributes are rebuilt there.
+    """
+
+    name: str
+    consistency: Consistency | None = None  # until a worker names one, or makes a table
+    members: dict[int, Member] = {}  # by session, readers included
+    paced: bool = False  # its workers go in rounds, so shards need its roster
+    published: Roster | None = None
+    barriers: int = 0  # passed so far
+    seen: dict[int, int] = {}  # by rank, how many workers it expected
+
+    def __post_init__(self) -> None:
         self.controllers: list[Dispatcher] = []  # all but the last have finished
-        self.barriers = 0  # passed so far
         self.waiting: set[tuple[int, int]] = set()  # (session, request) at the next barrier
         self.announced = Status()  # what its members were last told
-        self.seen: dict[int, int] = {}  # by rank, how many workers it expected
 
     @property
     def workers(self) -> list[Member]:

@@ -57,11 +57,13 @@ class JobShard:
         self._tables = TableRequests(self.replica, connections.send)
         self._silence = dict.fromkeys(store.sessions, 0.0)  # since each one's last heartbeat
         self._reaching: dict[tuple[int, int], int] = {}  # (session, request) waits for an event
-        self.events = (
-            Follower(self.replica, settings, feed.gate, self._report)
-            if store.index
-            else Leader(self.replica, settings, connections.send, self._report)
-        )
+        self._leader: Leader | None = None
+        self.events: Leader | Follower
+        if store.index:
+            self.events = Follower(self.replica, settings, feed.gate, self._report)
+        else:
+            self.events = Leader(self.replica, settings, connections.send, self._report)
+            self._leader = self.events
         if self.founding.saves and not settings.folder:
             log.warning(NO_FOLDER)
 
@@ -76,20 +78,20 @@ class JobShard:
     @property
     def owes_farewell(self) -> bool:
         """Has some shard yet to hear that the job is saved, or done?"""
-        untold = isinstance(self.events, Leader) and not self.events.delivered
+        untold = self._leader is not None and not self._leader.delivered
         return untold and (self.done or bool(self._settings.folder))
 
     def standing(self) -> Standing:
         return self.events.complete(replace(self._standing, saved=False))
 
     def begin(self, restoration: str | None) -> None:
-        if isinstance(self.events, Leader):
-            self.events.begin(restoration)
+        if self._leader:
+            self._leader.begin(restoration)
 
     def take_over(self) -> None:
         self._tasks.start(self._saver.check_folder())
-        if isinstance(self.events, Leader):
-            self.events.take_over()
+        if self._leader:
+            self._leader.take_over()
 
     async def seal(self) -> None:
         if self._settings.folder:
@@ -105,8 +107,8 @@ class JobShard:
         if isinstance(body, m.Reach):
             self._reaching[session, number] = body.event
             self._answer_reaching()
-        elif isinstance(self.events, Leader):
-            self.events.request(session, number, body)
+        elif self._leader:
+            self._leader.request(session, number, body)
         else:
             raise MismatchError(f"this is not the job's lead; list {self.job[0].address} first")
         return None
@@ -114,19 +116,17 @@ class JobShard:
     def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Status:
         if session in self._silence:
             self._silence[session] = 0.0
-        return (
-            self.events.heartbeat(session, beat) if isinstance(self.events, Leader) else m.Status()
-        )
+        return self._leader.heartbeat(session, beat) if self._leader else m.Status()
 
     def note_presence(self, session: int, up: bool) -> None:
         if not up:
             self._reaching = {key: e for key, e in self._reaching.items() if key[0] != session}
-        if isinstance(self.events, Leader):
-            self.events.note_presence(session, up)
+        if self._leader:
+            self._leader.note_presence(session, up)
 
     def hear_follower(self, stream: Stream, report: m.Following) -> None:
-        if isinstance(self.events, Leader):
-            self.events.hear_follower(stream, report)
+        if self._leader:
+            self._leader.hear_follower(stream, report)
 
     def learn_of_lead(self, bind: m.Bind) -> None:
         if isinstance(self.events, Follower):
@@ -136,7 +136,7 @@ class JobShard:
         return replace(
             report,
             shard=replace(report.shard, overflows=self._overflows.report()),
-            lead=self.events.survey(survey) if isinstance(self.events, Leader) else None,
+            lead=self._leader and self._leader.survey(survey),
             identity=self.founding.identity,
             saving=report.saving and self._standing.saving,
         )

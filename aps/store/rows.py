@@ -32,7 +32,8 @@ def assigning(layout: Layout) -> Variant:
 class RowShard(DenseShard):
     """A shard that is read and written by row. It has one version, and a step count for each row.
 
-    The `Store` builds one for each `RowTable`. The calls by row draw a row's first values if it has
+    It extends the dense shard, since checkpoints and a catch-up read both kinds by block. The
+    `Store` builds one for each `RowTable`. The calls by row draw a row's first values if it has
     none yet. Whatever reads a whole block calls `make_block` first.
     """
 

@@ -233,7 +233,7 @@ class Publisher(Program):
         await client.send_param()
 
 
-class Follower(Program):
+class Subscriber(Program):
     def client(self):
         self.param = np.zeros(BLOCKS * WRITES, np.float32)
         return aps.Client(self.param, table="weights", readonly=True, **self.options())

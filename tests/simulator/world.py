@@ -43,7 +43,10 @@ class World:
         self.workers = [worker(self, f"worker{rank}") for rank in range(scenario.workers)]
         self.programs = [*self.workers, workloads.Reader(self, "reader")]
         if scenario.publisher:
-            self.programs += workloads.Publisher(self, "learner"), workloads.Follower(self, "actor")
+            self.programs += (
+                workloads.Publisher(self, "learner"),
+                workloads.Subscriber(self, "actor"),
+            )
         first = 0 if scenario.rows else workloads.FIRST
         self.ledger = Ledger(workloads.BLOCKS, first, gathered=scenario.mode.gathers)
         self.batches = set()  # that workers have trained on

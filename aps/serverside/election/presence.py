@@ -24,7 +24,11 @@ JOIN_SECONDS = 30.0
 
 
 class Presence:
-    """It knows nothing of the server's role. `on_change` is called when any key has changed."""
+    """This server's key and lease in etcd, and its view of the job's other keys.
+
+    The `Election` enters it and asks it for views, and a `Follower` asks it where the lead is. It
+    knows nothing of the server's role. `on_change` is called when any key has changed.
+    """
 
     def __init__(
         self, where: Etcd, node: Node, access: Access, on_change: Callable[[], None]
