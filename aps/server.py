@@ -139,7 +139,7 @@ class Server:
         Raises if it could do neither, or if it stops because something in it has failed.
         """
         await self._stopping.wait()
-        self.roles.refuse_feeds()
+        self.roles.begin_leaving()
         if self._failure:
             raise self._failure
         if not self._over:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,10 @@ class Primary:
     In a job with backups, every connection's replies wait at the feed's gate.
     """
 
-    def __init__(self, store: Store, settings: Settings, standing: Standing) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, standing: Standing, leaving: Callable[[], bool]
+    ) -> None:
+        self._leaving = leaving
         self.instance, self.epoch = standing.instance, standing.epoch
         self.connections = Connections(settings.evict_after, self._hear, self._note_presence)
         self.feed = Feed(store, self.standing, self.connections.release, settings.on_change)
@@ -229,7 +232,7 @@ class Primary:
         return None
 
     def _require_staying(self) -> None:
-        if self.feed.halted:
+        if self._leaving():
             raise UnavailableError("it is exiting, so it joins no new job; try again in a moment")
 
     def _survey(self, survey: m.Survey) -> m.Report:

@@ -59,19 +59,19 @@ class Roles:
         self.current.close()
         if not standing.job:
             self._store.clear()
-        self.current = Primary(self._store, self._settings, standing)
+        self.current = Primary(self._store, self._settings, standing, lambda: self._leaving)
 
     def become_spare(self) -> None:
         self.current.close()
         self._store.clear()
         self.current = Spare()
 
-    def refuse_feeds(self) -> None:
-        """The server is exiting, and a shard that was handed over to it would be lost."""
+    def begin_leaving(self) -> None:
+        """The server is exiting, so it takes on no other shard, as a backup or in a new job."""
         self._leaving = True
 
     def close(self, *, job_over: bool) -> None:
-        self.refuse_feeds()
+        self.begin_leaving()
         if self.backup:
             self.backup.resign()
         if self.primary and (job_over or not self.primary.feed.listed):

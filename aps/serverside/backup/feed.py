@@ -47,7 +47,7 @@ class Feed(Handler):
     ) -> None:
         self.gate = Gate()
         self.stream: Stream | None = None
-        self.busy = self.halted = False  # give it no more blocks
+        self.busy = self._halted = False  # give it no more blocks
         self.listed = False  # etcd may say that it can take over
         self.whole = False
         self.node = 0  # the backup's id in etcd
@@ -90,13 +90,13 @@ class Feed(Handler):
         """Go on alone. The gate may open only once the backup can no longer take over."""
         if self.stream:
             self.stream.close()
-        self.stream, self.busy, self.listed, self.whole = None, self.halted, False, False
+        self.stream, self.busy, self.listed, self.whole = None, self._halted, False, False
         self.gate.open_to(self.gate.position)
         self._on_ready()
 
     def halt(self) -> None:
         """Stay busy for good, so that the shard takes no more writes."""
-        self.busy = self.halted = True
+        self.busy = self._halted = True
 
     async def confirmed(self) -> bool:
         """Is it certain that no backup has taken over?"""
@@ -131,7 +131,7 @@ class Feed(Handler):
             self._filling.popleft()
         self._fill()
         self.gate.open_to(reached)
-        if self.busy and not self.halted and self._bytes - self._taken < BACKLOG // 2:
+        if self.busy and not self._halted and self._bytes - self._taken < BACKLOG // 2:
             self.busy = False
             self._on_ready()
         if not self.whole and 0 < self._whole_at <= reached and self._gating_from <= reached:
