@@ -35,6 +35,9 @@ class Program:
             except aps.UnavailableError as error:
                 self.note(error)
                 await asyncio.sleep(0.3)
+            except aps.CheckpointError as error:
+                self.world.on_failed_restore(error)
+                await asyncio.sleep(0.3)
 
     async def work(self, client):
         await self.begin(client)

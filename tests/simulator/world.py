@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import re
+import shutil
 from collections import Counter
 
 from aps.base import runtime
@@ -135,6 +136,17 @@ class World:
             raise Violation(f"{name} got an error, though no fault was its own or lost a shard")
         if "its shards are gone" in str(error) and self._is_excused():
             self._restart_everything()
+
+    def on_failed_restore(self, error):
+        """A file may have been damaged just now. Displaced files go back, as the manual says."""
+        self.trace(f"gets {error!r}")
+        displaced = sorted(self.folder.glob("job/displaced-*/checkpoint-*/shard-*"))
+        if not (self.damaged or displaced):
+            raise error
+        for file in displaced:
+            home = self.folder / "job" / file.parent.name / file.name
+            if home.parent.exists() and not home.exists():
+                shutil.copy(file, home)
 
     def observe(self, read, values, **how):
         if self._was_split:
