@@ -92,9 +92,9 @@ def test_the_benchmarks_check_notices_one_lost_update():
     ],
 )
 def test_a_mistake_gets_one_line(arguments, complaint):
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        taken = sock.getsockname()[1]
-        ports = {"taken": taken, "before": taken - 1, "free": free_port()}
+    before = free_port()
+    with socket.create_server(("127.0.0.1", before + 1)):
+        ports = {"taken": before + 1, "before": before, "free": free_port()}
         no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         result = command(*arguments.format(**ports).split(), env=no_gpu)
     assert (result.returncode, result.stdout) == (1, "")

@@ -5,20 +5,20 @@ import asyncio
 import pytest
 
 import aps
-from aps.base.limits import WINDOW
 from tests.support.jobs import BLOCK, eventually, ones, zeros
 
 
 async def test_a_device_that_falls_behind_holds_writers_back_in_bounded_memory(serve, fake_gpu):
     from aps.kernels.cuda import RING
 
-    job, size = await serve(device="cuda:0"), 3 * WINDOW * BLOCK
+    job, size = await serve(device="cuda:0"), 4 * (RING + 1) * BLOCK
     param, grad = zeros(size), ones(size)
     workers = [await job.join(param, grad, optimizer=aps.Add()) for _ in range(3)]
     fake_gpu.running.clear()
     try:
         pushes = [worker.send_grad() for worker in workers]
         transfers = [worker._binding._handle.remote._transfers[0] for worker in workers]
+        assert len(transfers[0].blocks) > RING  # or one worker might get all of its push in
         await eventually(lambda: not any(each._credit for each in transfers))
         assert not any(push.done() for push in pushes)
     finally:
