@@ -231,8 +231,11 @@ class DenseShard:
         version, encode = self.versions[block], _halve if halved else self.codec.encode
         if mark:
             mark.fetch(0, block, lambda v: deliver(block, mark.version, encode(v)))
-        else:
-            self.read(block, lambda v: deliver(block, version, encode(v)))
+            return
+        if self._deferred:  # `read` does the same, in three more calls for each pulled block
+            self.settle(block)
+        start, stop = self.blocks[block]
+        self._backend.fetch(self.values, start, stop, lambda v: deliver(block, version, encode(v)))
 
     def _new_mark(self, with_state: bool) -> Mark:
         arrays = self.arrays if with_state else {0: self.values}
