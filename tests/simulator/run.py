@@ -85,5 +85,7 @@ def run(seed, *, show=False):
     )
     world.retire()
     del world, error
-    gc.collect(0)  # all that this run made, and not numba's many objects
+    # Its coroutines' `finally` blocks revive the world, and only a later pass frees it.
+    while gc.collect():
+        pass
     return outcome
