@@ -65,6 +65,12 @@ def a_program(world):
     return program if program.process.alive else None
 
 
+def partial_writes(world):
+    """The kinds of the writes of which a primary has only a part."""
+    tables = (t for h in world.hosts if h.primary for t in h.server.store.tables.values())
+    return {cursor.kind for table in tables for cursor in table.cursors.values() if cursor.block}
+
+
 @fault("jitter", 2)
 def jitter(world):
     link = a_link(world)
@@ -129,10 +135,10 @@ def garbage(world):
 
 
 @fault("kill worker", 0.6)
-def kill_worker(world, program=None):
+def kill_worker(world, program=None, away=(0.1, 2)):
     if program := program or a_program(world):
         program.process.kill()
-        world.later(world.random.uniform(0.1, 2), lambda: world.start(program))
+        world.later(world.random.uniform(*away), lambda: world.start(program))
     return program and program.name
 
 
@@ -140,15 +146,11 @@ def kill_worker(world, program=None):
 def kill_writer(world):
     """As soon as a server has only a part of some write."""
 
-    def mid_write():
-        tables = (t for h in world.hosts if h.primary for t in h.server.store.tables.values())
-        return any(cursor.block for table in tables for cursor in table.cursors.values())
-
     def strike():
         if (worker := world.random.choice(world.workers)).process.alive:
             world.note_fault("kill writer", kill_worker(world, worker))
 
-    when(world, mid_write, strike, 0.3)
+    when(world, lambda: partial_writes(world), strike, 0.3)
 
 
 @fault("freeze worker", 0.5)
@@ -229,6 +231,20 @@ def sigterm_all(world):
     for host in world.hosts if world.scenario.folder else ():
         world.later(0.05 * world.random.random(), host.terminate)
     return world.scenario.folder and "servers"
+
+
+@fault("preemption", 0.2)
+def preemption(world):
+    """The learner dies in a send_param, and the servers get SIGTERM. They come back before it."""
+    learner = next((program for program in world.programs if program.name == "learner"), None)
+
+    def strike():
+        if learner.process.alive:
+            world.note_fault("preemption", kill_worker(world, learner, away=(4, 8)))
+            sigterm_all(world)
+
+    if learner and world.scenario.folder:
+        when(world, lambda: frames.ASSIGN in partial_writes(world), strike, 1)
 
 
 @fault("full disk", 0.5)

@@ -7,7 +7,7 @@ import aps
 NETWORK = "delay", "cut", "one way", "isolate", "reset", "garbage"
 WORKERS = "kill worker", "kill writer", "freeze worker", "busy worker"
 SERVERS = "kill server", "power cut", "freeze server", "lose shard"
-SIGNALS = "sigterm", "sigterm all", "rolling restart"
+SIGNALS = "sigterm", "sigterm all", "rolling restart", "preemption"
 DISK = "full disk", "slow disk", "torn write", "damaged file"
 ETCD = "etcd stalls", "etcd empty", "etcd old"
 MODES = aps.Async(), aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum"), aps.Sync("sum")
@@ -16,7 +16,7 @@ MODES = aps.Async(), aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum"
 PROMISES = {
     "no errors": ["kill server", "garbage", "busy worker"],
     "quick cuts": ["kill worker", "kill writer", "garbage"],
-    "clean exits": ["sigterm all", "garbage"],
+    "clean exits": ["sigterm all", "preemption", "garbage"],
 }
 
 
