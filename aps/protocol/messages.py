@@ -100,6 +100,7 @@ class Welcome(Message, frozen=True):
     full: bool = False  # it holds tables
     backup: int = 0  # the id in etcd of the server that may take over from it
     trained: bool = False  # it holds more than it restored. Only other servers are told.
+    node: int = 0  # its own id in etcd
 
 
 # Answers to any request

@@ -119,6 +119,7 @@ class Roles:
             saves=bool(settings.folder),
             standby=True,
             full=self.full,
+            node=settings.node,
         )
         return self.current.introduce(welcome, hello)
 

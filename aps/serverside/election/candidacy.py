@@ -105,11 +105,18 @@ def _holders(view: View, shard: int) -> list[Node]:
     newest = max(seen, key=lambda record: record.began, default=None)
     if newest and newest.instance in view.forgotten:
         answers = ((node, view.ask(Greet(node))) for node in newest.holders if node != view.me)
-        holders += [node for node, said in answers if not isinstance(said, Welcome) or said.full]
+        holders += [
+            node
+            for node, said in answers
+            if not isinstance(said, Welcome) or (said.full and said.instance == newest.instance)
+        ]
     return [node for node in holders if node != view.me]
 
 
 def _is_dead(view: View, node: Node) -> bool:
-    """A frozen process still accepts connections, and a host that is cut off says nothing."""
-    replaced = any(other.address == node.address for other in view.nodes)
-    return replaced or view.ask(Greet(node)) is Absence.GONE
+    """A frozen process still accepts connections, and a host that is cut off says nothing.
+
+    Another key with its address proves nothing, since an old etcd has those of earlier processes.
+    """
+    answer = Absence.GONE if node.address == view.me.address else view.ask(Greet(node))
+    return answer.node != node.number if isinstance(answer, Welcome) else answer is Absence.GONE

@@ -94,8 +94,7 @@ class View:
             if _is_taking_over(self.ask(Greet(record.primary, seconds)), record):
                 return Absence.SILENT
             answer = self.ask_primary(record.primary, record.instance, seconds)
-        heir = record.backup != self.me and record.backup in self.nodes
-        return Absence.SILENT if answer is Absence.GONE and heir else answer
+        return Absence.SILENT if answer is Absence.GONE and self._has_heir(record) else answer
 
     def may_revive(self, instance: int) -> bool:
         """Its later holders are dead. Are this server's values now the best that there are?"""
@@ -118,6 +117,13 @@ class View:
         """Those with no shard of their own, and a later checkpoint of this one than ours."""
         primaries, ours = {r.primary for r in self.records.values()}, self.me.checkpoint_of(shard)
         return frozenset(n for n in self.nodes if n.checkpoint_of(shard) > ours) - primaries
+
+    def _has_heir(self, record: Record) -> bool:
+        """The record's backup is another live server, which hasn't gone on to other work."""
+        if not record.backup or record.backup == self.me or record.backup not in self.nodes:
+            return False
+        answer = self.ask(Greet(record.backup))
+        return not isinstance(answer, Welcome) or answer.instance == record.instance
 
 
 def _is_taking_over(answer: Welcome | Absence, record: Record) -> bool:
