@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from aps.base import runtime
 from aps.base.address import Place
-from aps.base.errors import ApsError
+from aps.base.errors import ApsError, EvictedError, UnavailableError
 from aps.base.loops import LoopThread, everyone
 from aps.base.tasks import fault
 from aps.clientside.control_link import ControlLink
@@ -26,6 +26,8 @@ from aps.spec.plan import Plan
 
 T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
+
+JOIN_TRIES = 20  # in a row, since a client is turned away each time that the job goes back
 
 
 class Session:
@@ -64,8 +66,11 @@ class Session:
             options.rank,
             consistency=options.consistency,
         )
+        self._turned_away: list[EvictedError] = []  # the sessions just before, which never joined
         if previous:
             self._join = previous._rejoin()
+            if isinstance(ending := previous.ending, EvictedError) and not previous._control.joined:
+                self._turned_away = [*previous._turned_away, ending]
             self._meter.forget_refusals()  # the lead has counted those
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[ApsError] = self._loop.create_future()
@@ -115,6 +120,8 @@ class Session:
             raise self._ended.result()
 
     async def open(self) -> None:
+        if len(self._turned_away) >= JOIN_TRIES:
+            raise _cannot_join(self._turned_away[-1])
         await self._call(self._control.join(self._join))
         joined = self._control.joined
         assert joined
@@ -270,6 +277,15 @@ class Session:
         workers = 1 if self._control.gathered else join.workers
         replaces = self.id if self._control.joined else join.replaces
         return replace(join, workers=workers, rank=self.rank, replaces=replaces)
+
+
+def _cannot_join(last: EvictedError) -> UnavailableError:
+    return UnavailableError(
+        f"server {last.server} has turned this client away {JOIN_TRIES} times, so it no longer "
+        "fits the job's other servers; run `aps stop --force`, and start them again to restore "
+        "the last checkpoint",
+        server=last.server,
+    )
 
 
 def _log_any_bug(task: "asyncio.Task[Any]") -> None:

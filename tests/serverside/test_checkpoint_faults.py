@@ -13,9 +13,10 @@ import xxhash
 
 import aps
 from aps.base.processes import python
+from aps.protocol import messages as m
 from aps.serverside.checkpoint import manifest
 from tests.support.children import server_process
-from tests.support.jobs import Job, free_port, ones, zeros
+from tests.support.jobs import Job, eventually, free_port, ones, zeros
 from tests.support.saving import save
 
 ADD = {"optimizer": aps.Add()}
@@ -281,3 +282,26 @@ async def test_a_namesake_of_a_live_server_sends_no_job_back(serve, tmp_path):
     with pytest.raises(aps.MismatchError, match="this job's servers are"):
         await job.read(zeros(1000), address=[job.addresses[0], stranger.address])
     assert (await job.read(zeros(1000)) == 1).all()
+
+
+async def test_a_client_that_can_never_join_says_so(serve, tmp_path):
+    """One shard has gone back without the others, to a checkpoint that has since been pruned."""
+    await save(tmp_path, 1)
+    job = await serve(2, checkpoint_dir=tmp_path)
+    [ps] = await job.crew(1, 1000, optimizer=aps.Add())
+    for _ in range(4):
+        ps.send_grad()
+        await ps.checkpoint()
+    await ps.stop()
+    await eventually(lambda: not (tmp_path / "checkpoint-000001").exists())
+
+    async def go_back_alone():
+        primary = job.servers[1].roles.primary
+        primary._reset(m.Reset(primary.job))
+
+    await job.on_servers(go_back_alone())
+    with pytest.raises(aps.UnavailableError, match=r"no longer fits.*aps stop --force") as refusal:
+        await job.read(zeros(1000))
+    assert refusal.value.server == job.addresses[1]
+    await job.on_servers(job._running.aclose())
+    assert (await (await serve(2, checkpoint_dir=tmp_path)).read(zeros(1000)) == 5).all()

@@ -20,7 +20,7 @@ from tests.simulator.servers import PORT, Host
 
 FAULTS_PER_RUN = 100
 RECOVERY_SECONDS = 150.0
-ALONE = re.compile("goes on alone|took over shard")
+ALONE = re.compile("goes on alone|took over shard|keeps its own values")
 
 
 class World:
@@ -136,6 +136,9 @@ class World:
             raise Violation(f"{name} got an error, though no fault was its own or lost a shard")
         if "its shards are gone" in str(error) and self._is_excused():
             self._restart_everything()
+        if "no longer fits the job's other servers" in str(error) and self.revived:
+            for host in self.hosts:  # as the error tells the user to
+                self.later(0, host.kill)
 
     def on_failed_restore(self, error):
         """A file may have been damaged just now. Displaced files go back, as the manual says."""
