@@ -115,11 +115,12 @@ class Host:
     def _judge_exit(self, failure):
         """The ledger holds it to status 0: a loss is excused only if the manual allows it."""
         went_back = self.world.revived or self.world.etcd_forgot
-        if not (self.leaving or (went_back and "old copy of its shard" in str(failure))):
+        unfit = went_back and "old copy of its shard" in str(failure)  # and so is its backup's
+        if not (self.leaving or unfit):
             raise Violation(f"{self.name} exited unasked, with {failure!r}")
         if failure and self.world.scenario.promise == "clean exits" and self._took_over_saved():
             return  # it can't know that its last writes never returned, so the ledger checks that
-        if failure and not self.is_dispensable():
+        if unfit or (failure and not self.is_dispensable()):
             self.world.excuse_loss(f"{self.name} has said that it lost its shard")
         elif not self.world.scenario.folder and not self.is_dispensable():
             host, process = self.heir or (None, None)
