@@ -199,7 +199,9 @@ async def test_a_finished_job_that_cant_be_saved_lives_on_in_its_backup(
     assert (await backup.read(zeros(SIZE)) == 1).all()
 
 
-async def test_a_closed_terminal_saves_the_job(family, serve, tmp_path):
+async def test_a_closed_terminal_saves_the_job(family, serve, tmp_path, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     server, address = await server_process(family, f"--checkpoint-dir={tmp_path}")
     async with aps.Client(zeros(4) + 5, address=address):
         server.send_signal(signal.SIGHUP)
