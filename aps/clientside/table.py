@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from aps.arrays.buffer import Buffer
-from aps.base.errors import naming
+from aps.base.errors import ApsError, naming
 from aps.clientside.residual import Residual
 from aps.clientside.session import Session
 from aps.clientside.transfer import Transfer
@@ -106,7 +106,11 @@ class RemoteTable:
         finally:
             if operation.done() and not session.over:
                 outcome = m.Initialised(self.id, failed=bool(operation.error))
-                await session.decide(outcome)
+                try:
+                    await session.decide(outcome)
+                except ApsError:
+                    if not operation.error:  # or it would hide why the values were refused
+                        raise
         self.assume_versions([0] * len(self._transfers))
 
     def begin(self, calls: int = 1) -> Operation:

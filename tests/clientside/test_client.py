@@ -234,6 +234,16 @@ async def test_poisoned_first_values_leave_the_table_to_the_next_worker(serve):
     assert (await job.read(zeros(4)) == 1).all()
 
 
+async def test_poisoned_first_values_are_named_though_the_session_ends_next(serve, monkeypatch):
+    async def end(session, request):
+        session.end(error := aps.UnavailableError("the link broke"))
+        raise error
+
+    monkeypatch.setattr("aps.clientside.session.Session.decide", end)
+    with pytest.raises(aps.NonFiniteError, match="of param"):
+        await (await serve(2)).join(np.full(3, np.nan))
+
+
 async def test_a_table_takes_gradients_once_any_worker_brings_a_rule(serve):
     job, param = await serve(2), zeros(4)
     ps = await job.join(param, ones(4))
