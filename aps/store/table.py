@@ -254,9 +254,9 @@ class Table:
     def _keeper(self, cursor: Cursor) -> Callable[[bytes], None]:
         """What keeps this block's reply, which a lost connection may yet ask for again."""
         replies, block = cursor.replies, cursor.block
-        replies.pop(block - self.shard.window, None)  # the client sent this once it had that
 
         def keep(reply: bytes) -> None:
+            replies.pop(block - self.shard.window, None)  # the client sent this once it had that
             replies[block] = reply
             if watcher := self.watchers.pop((cursor.session, DATA_CONNECTION), None):
                 watcher(self)
