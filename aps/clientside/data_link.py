@@ -44,6 +44,7 @@ class DataLink(Lasting):
         self._arriving: Route | None = None  # whose block is part of the way in
         self._queue = queue
         self._routes: dict[int, Route] = {}
+        self._removed: set[int] = set()  # the answers to their OPENs may still be on the way
 
     @property
     def tables(self) -> list[int]:
@@ -54,6 +55,11 @@ class DataLink(Lasting):
         if self.stream:
             self.stream.write(pack(OPEN, 0, table, 0, 0, 0, 0))
             self.stream.flush()
+
+    def remove(self, table: int) -> None:
+        """For a table that is about to be dropped, and has no work left."""
+        del self._routes[table]
+        self._removed.add(table)
 
     def discard_arriving(self, route: Route) -> None:
         """If a block for this route is part of the way in, let no more of it land."""
@@ -73,13 +79,17 @@ class DataLink(Lasting):
             self._arriving = None
             route.on_data(value)
         elif kind == ACK:
-            self._route(table).on_ack(sequence, block, credit, value)
+            if table not in self._removed:
+                self._route(table).on_ack(sequence, block, credit, value)
         elif kind != PING:
             super().on_frame(header)
 
     def on_message(self, number: int, body: Message) -> None:
-        if isinstance(body, Refused):
+        if isinstance(body, Refused) and body.sequence:
             self._route(body.table).on_refused(body)
+        elif isinstance(body, Refused):
+            if body.table not in self._removed:
+                self.on_refusal(body.refusal.error(self.address))
         elif isinstance(body, Refusal):
             self.on_refusal(body.error(self.address))
         else:

@@ -1,12 +1,13 @@
 """A table as one session sees it: a transfer to each shard, and the operations that span them."""
 
 import asyncio
+import contextlib
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Literal
 
 from aps.arrays.buffer import Buffer
-from aps.base.errors import ApsError, naming
+from aps.base.errors import UnavailableError, naming
 from aps.clientside.residual import Residual
 from aps.clientside.session import Session
 from aps.clientside.transfer import Transfer
@@ -105,12 +106,9 @@ class RemoteTable:
             await operation
         finally:
             if operation.done() and not session.over:
-                outcome = m.Initialised(self.id, failed=bool(operation.error))
-                try:
-                    await session.decide(outcome)
-                except ApsError:
-                    if not operation.error:  # or it would hide why the values were refused
-                        raise
+                await (
+                    self._give_up() if operation.error else session.decide(m.Initialised(self.id))
+                )
         self.assume_versions([0] * len(self._transfers))
 
     def begin(self, calls: int = 1) -> Operation:
@@ -175,6 +173,13 @@ class RemoteTable:
         if not self.is_equipped(use, rule):
             await self.session.change(m.Equip(self.id, use, (rule.spec(),) if rule else ()))
             self._equipped.add(_equipment(use, rule))
+
+    async def _give_up(self) -> None:
+        """Have the table dropped. The session's end does that too, so a failure adds nothing."""
+        for transfer in self._transfers:
+            transfer.link.remove(self.id)
+        with contextlib.suppress(UnavailableError):
+            await self.session.decide(m.Initialised(self.id, failed=True))
 
     def _new_residual(self) -> Residual | None:
         compressible = self.layout.dtype in FLOATS and not self.layout.by_row

@@ -427,7 +427,7 @@ class Terms(Message, frozen=True):
 
 
 class Refused(Message, frozen=True):
-    """Goes ahead of the ACK of a write that had a block skipped."""
+    """Goes ahead of the ACK of a write that had a block skipped. Sequence 0 refuses an OPEN."""
 
     table: int
     sequence: int

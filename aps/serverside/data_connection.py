@@ -21,7 +21,7 @@ from aps.protocol.frames import (
     Header,
     pack,
 )
-from aps.protocol.messages import Message, Terms
+from aps.protocol.messages import Message, Refusal, Refused, Terms
 from aps.serverside import pulls
 from aps.serverside.backup.feed import Feed
 from aps.serverside.backup.ops import Agree
@@ -81,9 +81,7 @@ class DataConnection(Handler):
         elif kind == PING:
             self.ping()
         elif kind == OPEN:
-            table = self._store.table(number)
-            self._opened[number] = table, self._store.cursor(self._session, table)
-            self._acknowledge(*self._opened[number], CREDIT)
+            self._open_table(number)
         else:
             if not length:
                 self._check_write(header)
@@ -119,6 +117,15 @@ class DataConnection(Handler):
         if self.stream.heard and not self.stream.blocked:
             self.stream.heard = False
             self.stream.ping()
+
+    def _open_table(self, number: int) -> None:
+        """The table may have been dropped meanwhile, since the lead's events come another way."""
+        try:
+            table = self._store.table(number)
+        except ProtocolError as error:
+            return self.stream.send(Refused(number, 0, Refusal.of(error)))
+        self._opened[number] = table, self._store.cursor(self._session, table)
+        return self._acknowledge(*self._opened[number], CREDIT)
 
     def _write(
         self, table: Table, cursor: Cursor, kind: int, sequence: int, block: int, seen: int

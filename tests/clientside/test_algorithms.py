@@ -9,6 +9,12 @@ import pytest
 import aps
 from aps.base.limits import WINDOW
 from aps.demo import model
+from aps.kernels.cpu import CpuBackend
+from aps.protocol import messages as m
+from aps.protocol.frames import EXCHANGE
+from aps.spec.layout import Layout
+from aps.store.rulebook import Rulebook
+from aps.store.store import Store
 from tests.support.jobs import BLOCK, ones, until_waiting, zeros
 
 
@@ -41,6 +47,24 @@ async def test_exchanges_conserve_the_total_through_cut_connections(serve, proxy
     assert set(crew[0].param + crew[1].param + await job.read(zeros(size))) == {8 * 256}
     assert link.cuts > 8
     assert max(len(c.replies) for c in job.servers[0].store.table(1).cursors.values()) == WINDOW
+
+
+def test_a_window_of_replies_is_kept_however_late_the_device_delivers_them(monkeypatch):
+    layout = Layout("float32", ("w",), ((2 * WINDOW * BLOCK,),))
+    store = Store(CpuBackend(), Rulebook(), 2**30)
+    store.apply(m.Admitted(1, False))
+    store.apply(m.Declared(1, m.Declaration("t", layout, None), 1, None))
+    store.apply(m.Equip(1, "exchange", ()))
+    cursor = store.cursor(1, table := store.table(1))
+    store.agree(table, cursor, m.Terms(1, 1, alphas=(0.5, 0.5)))
+    late, fetch = [], store.backend.fetch
+    monkeypatch.setattr(store.backend, "fetch", lambda *arguments: late.append(arguments))
+    for length in table.shard.lengths:
+        (slot := store.backend.take()).landing(length, 0)[0][:] = bytes(length)
+        table.write(cursor, EXCHANGE, slot, 0)
+    for arguments in late:
+        fetch(*arguments)
+    assert list(cursor.replies) == list(range(WINDOW, 2 * WINDOW))
 
 
 @pytest.mark.parametrize("check_finite", [True, False])

@@ -250,3 +250,15 @@ async def test_local_kinds_need_no_server(monkeypatch, kind):
 def test_a_bad_kind(kind, options, complaint):
     with pytest.raises(aps.ApsError, match=complaint):
         aps.kvstore.create(kind, **options)
+
+
+async def test_a_key_whose_first_values_were_refused_leaves_no_trace(serve, proxy, tmp_path):
+    job = await serve(checkpoint_dir=tmp_path)
+    link = await proxy(job.address)
+    kv = await job.store(address=link.address, consistency=aps.Sync())
+    await kv.init("good", ones(2))
+    with pytest.raises(aps.NonFiniteError):
+        await kv.init("bad", np.nan * ones(2))
+    link.cut()
+    assert (await kv.pull("good") == 1).all()
+    assert await kv.checkpoint() == 1

@@ -66,7 +66,6 @@ async def insider(serve):
         (pack(ASSIGN, 0, 1, 1, 2, 16, 0), "no block 2"),
         (pack(PULL, 0, 1, 0, 2, 0, 0), "no block 2"),
         (pack(GRAD, 0, 2, 1, 0, 16, 0), "not opened"),
-        (pack(OPEN, 0, 2, 0, 0, 0, 0), "no table"),
         (pack(DATA, 0, 1, 1, 1, 16, 0), "kind 8"),
         (pack(200, 0, 1, 1, 1, 0, 0), "kind 200"),
         (frames.message(m.Terms(1, 1, frozenset({5}))), "no such tensors"),
@@ -74,7 +73,7 @@ async def insider(serve):
         (frames.message(m.Terms(1, 1, rules=(aps.Add().spec(),), groups=(1,))), "each tensor"),
         (frames.message(m.Terms(1, 1, rules=(aps.Adam().spec(),), groups=(0,))), "not equipped"),
     ],
-    ids=range(14),
+    ids=range(13),
 )
 async def test_a_bad_frame_from_a_member_changes_nothing(insider, frame, complaint):
     job, data = insider
@@ -82,6 +81,15 @@ async def test_a_bad_frame_from_a_member_changes_nothing(insider, frame, complai
     assert complaint in (await data.receive()).text
     await data.closed()
     assert (await job.read(zeros(BLOCK + 4)) == 1).all()
+
+
+async def test_opening_a_table_that_is_gone_is_refused_and_the_connection_lasts(insider):
+    _, data = insider
+    data.send(pack(OPEN, 0, 2, 0, 0, 0, 0), pack(OPEN, 0, 1, 0, 0, 0, 0))
+    refused = await data.receive()
+    assert (refused.table, refused.sequence) == (2, 0)
+    assert "no table" in refused.refusal.text
+    assert (await data.receive())[0][0] == ACK
 
 
 async def test_only_whole_blocks_at_the_cursor_are_applied(insider):
