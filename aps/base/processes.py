@@ -7,8 +7,9 @@ import selectors
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aps.base.errors import UnavailableError
@@ -32,7 +33,8 @@ class Family:
         self.children: list[subprocess.Popen[bytes]] = []
 
     def spawn(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-        self.children.append(subprocess.Popen(command, start_new_session=True, **options))
+        with _uninterrupted():  # or a child could be running that nobody knows of
+            self.children.append(subprocess.Popen(command, start_new_session=True, **options))
         return self.children[-1]
 
     def bury(self, child: "subprocess.Popen[bytes]") -> None:
@@ -63,6 +65,22 @@ class Family:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.end(signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off the signals that Python handles. A child would inherit a blocked one."""
+    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    main = threading.current_thread() is threading.main_thread()
+    handled = [number for number in endings if main and callable(signal.getsignal(number))]
+    with contextlib.ExitStack() as later, contextlib.ExitStack() as handlers:
+
+        def put_off(number: int, frame: object) -> None:
+            later.callback(signal.raise_signal, number)
+
+        for number in handled:
+            handlers.callback(signal.signal, number, signal.signal(number, put_off))
+        yield
 
 
 def _signal(child: "subprocess.Popen[bytes]", number: int) -> None:
