@@ -8,9 +8,11 @@ from aps.base.errors import (
     ApsError,
     AuthError,
     CheckpointError,
+    EvictedError,
     LimitError,
     MismatchError,
     NonFiniteError,
+    StoppedError,
     UnavailableError,
     UsageError,
 )
@@ -38,10 +40,10 @@ from aps.stepper import Stepper
 __all__ = [
     "EASGD", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Add", "AdjustLR", "ApsError",
     "Assign", "Async", "AuthError", "Averaging", "Bounded", "CheckpointError", "Client",
-    "DelayedNesterov", "DiLoCo", "Downpour", "KVStore", "LimitError", "LocalCluster",
-    "MismatchError", "NonFiniteError", "Plan", "RMSprop", "Stepper", "Sync", "Train",
-    "UnavailableError", "UsageError", "Validate", "blocking", "compression", "kvstore", "rule",
-    "schedules", "shards", "zeros",
+    "DelayedNesterov", "DiLoCo", "Downpour", "EvictedError", "KVStore", "LimitError",
+    "LocalCluster", "MismatchError", "NonFiniteError", "Plan", "RMSprop", "Stepper",
+    "StoppedError", "Sync", "Train", "UnavailableError", "UsageError", "Validate", "blocking",
+    "compression", "kvstore", "rule", "schedules", "shards", "zeros",
 ]  # fmt: skip
 
 # Pickles name the modules that these classes were released in.

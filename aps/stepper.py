@@ -2,19 +2,8 @@
 
 from aps.base.errors import UsageError
 from aps.client import Client
-from aps.clientside.binding import Binding
-from aps.clientside.fragments import FragmentedSteps
-from aps.clientside.local_steps import LocalSteps
-from aps.spec.algorithms import Algorithm, require_algorithm, streams
-
-
-def local_steps_for(binding: Binding, algorithm: Algorithm) -> LocalSteps:
-    require_algorithm(algorithm)
-    return (
-        FragmentedSteps(binding, algorithm)
-        if streams(algorithm)
-        else LocalSteps(binding, algorithm)
-    )
+from aps.clientside.fragments import FragmentedSteps, local_steps_for
+from aps.spec.algorithms import Algorithm
 
 
 class Stepper:

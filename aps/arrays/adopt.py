@@ -38,6 +38,8 @@ def follow(tensor: Exported, what: str) -> None:
 def _adopt(array: Any, sides: Sides) -> Tensor:
     if isinstance(array, np.ndarray | np.generic):
         return _from_numpy(array)
+    if isinstance(array, Tensor):  # an adapter's own kind
+        return array
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
         return _from_torch(torch, array.detach(), sides)
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):

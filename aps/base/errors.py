@@ -68,6 +68,8 @@ class CheckpointError(ApsError):
 class UnavailableError(ApsError, ConnectionError):
     """A server or a device can't be reached, or the job is over."""
 
+    _passing = True  # so a later try may work
+
 
 class EvictedError(UnavailableError):
     """The job ended this client's session. The client's next call opens a new one."""
@@ -76,13 +78,29 @@ class EvictedError(UnavailableError):
 class StoppedError(UnavailableError):
     """The job's servers were stopped."""
 
+    _passing = False
+
 
 class ProtocolError(UnavailableError):
     """The other end sent something that the protocol doesn't allow."""
 
+    _passing = False
+
 
 class _SharingError(ProtocolError):
     """A server can't map a client's memory. Only transport="shm" lets a user meet this."""
+
+
+def for_good(text: str, *, server: object = None, table: str | None = None) -> UnavailableError:
+    """One that no later try would mend."""
+    error = UnavailableError(text, server=server, table=table)
+    error._passing = False
+    return error
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Might the job be there for a later try?"""
+    return isinstance(error, UnavailableError) and error._passing
 
 
 def fields(error: BaseException) -> dict[str, str | None]:

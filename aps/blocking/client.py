@@ -6,13 +6,13 @@ from typing import Any, cast
 
 from aps import client
 from aps.base.errors import UsageError
-from aps.blocking.facade import Call, Facade
+from aps.blocking.facade import Facade
 from aps.clientside import orders
-from aps.clientside.binding import Binding, Work
+from aps.clientside.binding import Binding, Call, Work
+from aps.clientside.fragments import local_steps_for
 from aps.clientside.participant import Participant
 from aps.spec.algorithms import Algorithm
 from aps.spec.plan import Order, Plan
-from aps.stepper import local_steps_for
 
 
 class Client(Facade):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from aps.base.failures import raise_or_log
 from aps.base.loops import LoopThread
@@ -10,12 +10,6 @@ from aps.clientside.binding import Work
 from aps.clientside.participant import Participant
 
 T = TypeVar("T")
-
-
-class Call(Protocol):
-    """Runs work on the client's loop, and waits for its result."""
-
-    def __call__(self, work: Work[T], /) -> T: ...
 
 
 class Facade:

@@ -5,11 +5,13 @@ its GPU stream is current and its mistakes belong. It returns the second, which 
 """
 
 import asyncio
+import itertools
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from aps.arrays.buffer import Buffer
+from aps.arrays.shared import zeros
 from aps.base import limits
 from aps.base.errors import EvictedError, MismatchError, StoppedError, UsageError, fields, naming
 from aps.clientside import options, snapshots
@@ -26,6 +28,13 @@ from aps.spec.rules import Optimizer
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
+Queue = Callable[[Callable[[], object]], None]  # has the loop make a call, and doesn't wait
+
+
+class Call(Protocol):
+    """Runs work on the client's loop, and waits for its result."""
+
+    def __call__(self, work: Work[T], /) -> T: ...
 
 
 class Binding:
@@ -46,6 +55,7 @@ class Binding:
     ) -> None:
         self.member, self.param, self.grad = tables.member, param, grad
         self.check_finite = check_finite
+        self.steps = 0  # that an adapter's loop has taken, for its next write to say
         self._handle, self._declaration = tables.handle(declaration.name), declaration
         self._snapshotting = asyncio.Lock()
 
@@ -142,10 +152,22 @@ class Binding:
     def live(self) -> RemoteTable:
         return self._handle.live()
 
+    def terms(self, **particular: Any) -> m.Terms:
+        return m.Terms(rank=self.member.rank or 0, steps=self.steps, **particular)
+
+    def spare(self) -> Buffer:
+        """Memory for one more copy of `param`."""
+        layout = self.param.layout
+        flat, spans = zeros(layout.size, layout.element), itertools.pairwise(layout.offsets)
+        places = zip(layout.names, layout.shapes, spans, strict=True)
+        views = {name: flat[start:stop].reshape(shape) for name, shape, (start, stop) in places}
+        return Buffer(views, "the local updates", self.param.table, layout)
+
     async def push_and_pull(self, source: Buffer, target: Buffer) -> None:
         table = self._handle.live()
         operation = table.begin(2)
-        table.push(operation, GRAD, source, check_finite=self.check_finite)
+        write = Write(GRAD, source, table.paced, self.terms() if self.steps else None)
+        table.write(operation, write, check_finite=self.check_finite)
         table.pull(operation, target)
         await table.finish(operation)
 
@@ -211,15 +233,14 @@ class Binding:
     async def _exchange(self, param: Buffer, alphas: tuple[float, float]) -> None:
         table = self._handle.live()
         await table.equip("exchange")
-        write = Write(EXCHANGE, param, table.paced, m.Terms(alphas=alphas))
+        write = Write(EXCHANGE, param, table.paced, self.terms(alphas=alphas))
         table.exchange(operation := table.begin(2), write, check_finite=self.check_finite)
         await table.finish(operation)
 
     async def _average(self, param: Buffer, weight: float) -> None:
         table = self._handle.live()
         await table.equip("average")
-        terms = m.Terms(weight=weight, rank=self.member.rank or 0)
-        write = Write(GRAD, param, owed=True, terms=terms)
+        write = Write(GRAD, param, owed=True, terms=self.terms(weight=weight))
         table.write(operation := table.begin(2), write, check_finite=self.check_finite)
         table.pull(operation, param, exact=True)  # since it is what the next average is sent
         await table.finish(operation)

@@ -102,8 +102,8 @@ class ControlLink:
         asked = (channel.expect(m.Furthest(), m.Furthest) for channel in self._channels)
         return max(answer.rounds for answer in await everyone(asked))
 
-    async def ask_all(self, request: m.Message) -> None:
-        await everyone(channel.ask(request) for channel in self._channels)
+    async def ask_all(self, request: m.Message) -> list[m.Message]:
+        return await everyone(channel.ask(request) for channel in self._channels)
 
     async def decide(self, request: m.Message) -> None:
         """Ask the lead for a change, and wait until every shard has made it."""

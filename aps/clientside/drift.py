@@ -1,79 +1,71 @@
 """How far a buffer has moved from the values that it last had."""
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aps.arrays.buffer import Buffer
-from aps.arrays.shared import zeros
 from aps.shards import Shard
+
+Values = NDArray[Any]
 
 
 class Loan(NamedTuple):
     buffer: Buffer  # has some blocks' change, and takes their new values in its place
-    sent: dict[tuple[int, int], NDArray[Any]]  # what the blocks held at the time
+    sent: dict[tuple[int, int], Values]  # what the blocks held at the time
 
 
 class Drift:
-    """Keeps one copy of the values, in main memory. A `backward` change is from now to then."""
+    """Keeps one copy of the values, in `spare` memory. A `backward` change is from now to then."""
 
-    def __init__(self, buffer: Buffer, *, backward: bool) -> None:
-        self._layout, self._backward = buffer.layout, backward
+    def __init__(self, buffer: Buffer, spare: Callable[[], Buffer], *, backward: bool) -> None:
+        self._layout, self._spare, self._backward = buffer.layout, spare, backward
         self.restart(buffer)
 
     def restart(self, buffer: Buffer) -> None:
-        self._allocate(buffer.table)
-        self._keep(buffer)
+        self._kept = self._spare()
+        self._update(buffer, np.copyto)
 
     @contextlib.contextmanager
     def taken(self, buffer: Buffer) -> Iterator[Buffer]:
         """Lend the change so far, and afterwards measure from whatever `buffer` then holds."""
-        for kept, now in self._pairs(buffer):
-            self._subtract(kept, now)
+        self._update(buffer, self._subtract)
         try:
-            yield self._change
+            yield self._kept
         except BaseException:  # a push that was cancelled is still reading it
-            self._allocate(buffer.table)
+            self._kept = self._spare()
             raise
         finally:
-            self._keep(buffer)
+            self._update(buffer, np.copyto)
 
     def lend(self, buffer: Buffer, spans: Iterable[tuple[int, int]]) -> Loan:
         """The same for some blocks, while `buffer` goes on changing."""
-        sent = {span: buffer.copy(self._layout.pieces(*span), self._kept.dtype) for span in spans}
-        for (start, stop), now in sent.items():
-            self._subtract(self._kept[start:stop], now)
-        return Loan(self._change, sent)
+        sent, dtype = {}, self._layout.element
+        for span in spans:
+            sent[span] = now = buffer.copy(pieces := self._layout.pieces(*span), dtype)
+            self._subtract(change := self._kept.copy(pieces, dtype), now)
+            self._kept.fill(pieces, change)
+        return Loan(self._kept, sent)
 
     def merge(self, buffer: Buffer, loan: Loan) -> None:
         """Give `buffer` the new values, plus its own change since the loan."""
-        for (start, stop), sent in loan.sent.items():
-            now = buffer.copy(pieces := self._layout.pieces(start, stop), sent.dtype)
+        for span, sent in loan.sent.items():
+            now = buffer.copy(pieces := self._layout.pieces(*span), sent.dtype)
             with np.errstate(all="ignore"):
-                buffer.fill(pieces, self._kept[start:stop] + (now - sent))
+                buffer.fill(pieces, self._kept.copy(pieces, sent.dtype) + (now - sent))
 
-    def _subtract(self, kept: NDArray[Any], now: NDArray[Any]) -> None:
+    def _subtract(self, kept: Values, now: Values) -> None:
         with np.errstate(all="ignore"):  # a push refuses what isn't finite, in better words
             np.subtract(*((kept, now) if self._backward else (now, kept)), out=kept)
 
-    def _allocate(self, table: str) -> None:
+    def _update(self, buffer: Buffer, change: Callable[[Values, Values], None]) -> None:
+        """Have `change(kept, now)` rewrite each piece of the copy."""
         layout = self._layout
-        self._kept = zeros(layout.size, layout.element)
-        spans = zip(layout.names, layout.shapes, itertools.pairwise(layout.offsets), strict=True)
-        views = {name: self._kept[a:b].reshape(shape) for name, shape, (a, b) in spans}
-        self._change = Buffer(views, "the local updates", table, layout)
-
-    def _keep(self, buffer: Buffer) -> None:
-        for kept, now in self._pairs(buffer):
-            kept[...] = now
-
-    def _pairs(self, buffer: Buffer) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        for start, stop in self._layout.blocks(Shard(0, self._layout.size)):
-            for view in buffer.read(self._layout.pieces(start, stop)):
-                now = np.frombuffer(view, self._kept.dtype)
-                yield self._kept[start : start + now.size], now
-                start += now.size
+        for span in layout.blocks(Shard(0, layout.size)):
+            views = self._kept.read(pieces := layout.pieces(*span))
+            for kept, now in zip(views, buffer.read(pieces), strict=True):
+                change(np.frombuffer(kept, layout.element), np.frombuffer(now, layout.element))
+            self._kept.landed(pieces, views)

@@ -17,7 +17,7 @@ from aps.clientside.table import RemoteTable
 from aps.clientside.writes_and_reads import Fragment, Write
 from aps.coq import Operation
 from aps.protocol.frames import GRAD
-from aps.spec.algorithms import DiLoCo
+from aps.spec.algorithms import Algorithm, DiLoCo, require_algorithm, streams
 
 
 class Flight(NamedTuple):
@@ -73,7 +73,7 @@ class FragmentedSteps(LocalSteps):
         fragment = Fragment(await self._next_turn(table) % self._fragments, self._fragments)
         operation = table.begin(2)
         loan = self._drift.lend(binding.param, table.spans(fragment))
-        write = Write(GRAD, loan.buffer, table.paced, fragment=fragment)
+        write = Write(GRAD, loan.buffer, table.paced, binding.terms(), fragment=fragment)
         table.write(operation, write, check_finite=binding.check_finite)
         table.pull(operation, loan.buffer, fragment=fragment)
         self._flight = Flight(operation, loan)
@@ -103,3 +103,12 @@ class FragmentedSteps(LocalSteps):
                 self._drift.restart(binding.param)
             raise
         self._drift.merge(binding.param, flight.loan)
+
+
+def local_steps_for(binding: Binding, algorithm: Algorithm) -> LocalSteps:
+    require_algorithm(algorithm)
+    return (
+        FragmentedSteps(binding, algorithm)
+        if streams(algorithm)
+        else LocalSteps(binding, algorithm)
+    )

@@ -31,7 +31,7 @@ class LocalSteps:
         # What the table must do with local updates, until it is known to have those rules
         self._rules = _rules(binding, algorithm, self._member.options.workers)
         backward = isinstance(algorithm, DiLoCo)  # a gradient points against the way taken
-        self._drift = Drift(param, backward=backward) if self._rules else None
+        self._drift = Drift(param, binding.spare, backward=backward) if self._rules else None
 
     @property
     def met(self) -> bool:

@@ -11,7 +11,14 @@ from typing import Any
 from aps.base import limits
 from aps.base.access import Access
 from aps.base.address import Address
-from aps.base.errors import ApsError, EvictedError, StoppedError, UnavailableError, UsageError
+from aps.base.errors import (
+    ApsError,
+    EvictedError,
+    StoppedError,
+    UnavailableError,
+    UsageError,
+    for_good,
+)
 from aps.base.machine import allow_many_connections
 from aps.clientside.admin import stop_job
 from aps.clientside.options import Options
@@ -151,11 +158,17 @@ class Membership:
         else:  # Ctrl-C, a cancellation, or work that may never end: wait for nothing
             self.abandon()
 
+    def fail(self, error: ApsError) -> None:
+        """End the session, and have the job's status show why."""
+        if self._session:
+            self._session.note_failure(error)
+            self._session.end(error)
+
     def abandon(self, cause: ApsError | None = None) -> None:
         self._process = None
         if self._session:
             self._session.queue.report(_never)
-            self._session.end(cause or UnavailableError("the client has stopped"))
+            self._session.end(cause or for_good("the client has stopped"))
         self._directory.close()
 
     async def wait(self) -> None:

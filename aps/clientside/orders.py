@@ -45,6 +45,20 @@ class Controller:
         """Report the last order done, without taking another."""
         await self._consult("done")
 
+    async def _take(self, keep: int) -> Train | None:
+        """The next order to train, for a loader that has yet to finish its last `keep`.
+
+        It waits for work only if it keeps none.
+        """
+        while (told := await self._consult("next", keep)).order:
+            if told.order == "train":
+                return Train(told.epoch, range(*told.batches))
+        return None
+
+    async def _keep(self, keep: int) -> None:
+        """Report all its orders done but the last `keep`."""
+        await self._consult("done", keep)
+
     async def epoch(self) -> tuple[int, int]:
         """How many epochs are complete, and how many workers are taking orders."""
         progress = (await self._consult("look")).progress
@@ -58,13 +72,15 @@ class Controller:
             return order
         raise StopAsyncIteration
 
-    async def _consult(self, wish: Literal["look", "done", "next"]) -> m.Told:
+    async def _consult(
+        self, wish: Literal["look", "done", "next"], keep: int | None = None
+    ) -> m.Told:
         self._member.running()
-        if wish != "look":  # an order is done only when its writes are
+        if wish != "look" and not keep:  # an order is done only when its writes are
             await self._member.wait()
         while True:
             try:
-                told = await self._member.live().consult(self._plan, wish)
+                told = await self._member.live().consult(self._plan, wish, keep)
             except EvictedError:  # its order has gone to another worker, so nothing is lost
                 continue
             self._rate = told.progress.batches_per_second

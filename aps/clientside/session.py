@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from aps.base import runtime
 from aps.base.address import Place
-from aps.base.errors import ApsError, EvictedError, UnavailableError
+from aps.base.errors import ApsError, EvictedError, UnavailableError, for_good
 from aps.base.loops import LoopThread, everyone
 from aps.base.tasks import fault
 from aps.clientside.control_link import ControlLink
@@ -93,6 +93,30 @@ class Session:
     def workers(self) -> int:
         """The group's live workers, and those that have yet to join."""
         return self._control.workers
+
+    @property
+    def gathered(self) -> bool:
+        """Have all the expected workers joined, at some time?"""
+        return self._control.gathered
+
+    @property
+    def reachable(self) -> bool:
+        """Is it open, with every connection up?"""
+        return self._opened.is_set() and not self.over and all(link.stream for link in self.links)
+
+    @property
+    def trouble(self) -> float:
+        """For how many seconds some server has not been heard."""
+        return max(link.trouble for link in self.links)
+
+    @property
+    def job(self) -> list[int]:
+        """Its servers' instances. They change only when the job goes back to a checkpoint."""
+        return [server.instance for server in self._control.job]
+
+    @property
+    def founding(self) -> m.Founding:
+        return self._control.founding
 
     @property
     def consistency(self) -> Consistency | None:
@@ -206,11 +230,13 @@ class Session:
                 await self.ask_all(m.Watch(table))
         return (await self.ask(m.Save(), m.Saved)).checkpoint
 
-    async def consult(self, plan: Plan, wish: Literal["look", "done", "next"]) -> m.Told:
+    async def consult(
+        self, plan: Plan, wish: Literal["look", "done", "next"], keep: int | None
+    ) -> m.Told:
         """Ask the job's controller."""
         await self.opened()
         # Counted only once answered, so a call that was cancelled can be made again.
-        request = m.Consult(plan, wish, self.orders + 1)
+        request = m.Consult(plan, wish, self.orders + 1, keep)
         with self._meter.meeting:
             told = await self._call(self._control.meet(request, m.Told))
         self.orders += wish == "next"
@@ -224,6 +250,17 @@ class Session:
     async def rounds_passed_in(self, table: int) -> int:
         """The most that this worker has passed on any of the table's shards."""
         return max(rounds.get(table, 0) for rounds in await self._call(self._control.places()))
+
+    async def steps_in(self, table: int) -> m.Steps:
+        """The least that any of the table's shards has had."""
+        answers = await self._call(self._control.ask_all(m.CountSteps(table, self.rank or 0)))
+        shards = [answer for answer in answers if isinstance(answer, m.Steps)]
+        return m.Steps(
+            min(shard.version for shard in shards),
+            min(shard.rounds for shard in shards),
+            min(shard.of_rank or 0 for shard in shards) or None,
+            shards[0].origin,
+        )
 
     async def leave(self) -> None:
         await self._call(self._control.leave())
@@ -280,7 +317,7 @@ class Session:
 
 
 def _cannot_join(last: EvictedError) -> UnavailableError:
-    return UnavailableError(
+    return for_good(
         f"server {last.server} has turned this client away {JOIN_TRIES} times, so it no longer "
         "fits the job's other servers; run `aps stop --force`, and start them again to restore "
         "the last checkpoint",

@@ -164,6 +164,10 @@ class RemoteTable:
         with naming(table=self.name):
             await self.session.change(m.Configure(self.id, pattern, hyper))
 
+    async def clear_state(self) -> None:
+        await self.opened()
+        await self.session.change(m.ClearState(self.id))
+
     def is_equipped(self, use: Use, rule: Rule | None) -> bool:
         return _equipment(use, rule) in self._equipped
 

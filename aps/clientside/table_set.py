@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from aps.arrays.buffer import Buffer
-from aps.base.errors import ApsError, UnavailableError
+from aps.base.errors import ApsError, for_good
 from aps.clientside.membership import Membership
 from aps.clientside.row_table import RemoteRows
 from aps.clientside.session import Session
@@ -149,7 +149,7 @@ class TableHandle:
         await session.opened()
         attached = await _attach(session, self._declaration)
         if attached.initialise:  # ending the session drops the table again
-            raise UnavailableError(
+            raise for_good(
                 f"table {self.name!r} is newer than the checkpoint that the job went "
                 "back to; start this worker again",
                 table=self.name,

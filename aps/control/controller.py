@@ -16,15 +16,16 @@ class Assignee(Struct):
     """A worker that takes orders."""
 
     adjust: bool
-    span: tuple[int, int] = (0, 0)  # the batches of its unfinished order, if that is to train
-    validating: int | None = None  # or this epoch's validation
+    spans: tuple[tuple[int, int], ...] = ()  # the batches of its unfinished orders, oldest first
+    validating: int | None = None  # the epoch, if its latest order is to validate
+    reads_ahead: bool = False  # so it can't finish its orders before it goes to a barrier
     request: int | None = None  # that waits for an order
     number: int = 0  # of its latest order
     told: m.Told | None = None  # that order, for a request that is repeated
 
     @property
-    def batches(self) -> range:
-        return range(*self.span)
+    def batches(self) -> list[range]:
+        return [range(*span) for span in self.spans]
 
 
 class DispatcherImage(Struct, frozen=True):
@@ -37,8 +38,9 @@ class DispatcherImage(Struct, frozen=True):
 class Dispatcher:
     """The lead's end of a controller: it turns one plan into orders.
 
-    A `Group` keeps one for each plan, and the `Lead` passes on its workers' requests. A worker has
-    at most one unfinished order, and a batch whose worker is lost goes to another.
+    A `Group` keeps one for each plan, and the `Lead` passes on its workers' requests. A worker's
+    request finishes its earlier orders, but for those that it keeps. A batch whose worker is lost
+    goes to another. A worker that keeps any never waits, so workers can't wait for each other.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -56,7 +58,7 @@ class Dispatcher:
         self._returned = deque(range(*each) for each in state.returned)
         self._validations, self._given = deque(state.validations), state.given
         self.assignees = {session: replace(each) for session, each in image.assignees.items()}
-        undone = [*self._returned, *(assignee.batches for assignee in self.assignees.values())]
+        undone = [*self._returned, *(b for each in self.assignees.values() for b in each.batches)]
         self._done = state.given - sum(map(len, undone))
         self._first, self._seconds = (
             self._done if image.first is None else image.first,
@@ -110,7 +112,8 @@ class Dispatcher:
             return m.Told(self.progress)
         if body.number == assignee.number and assignee.told:  # its answer was lost
             return assignee.told
-        self._complete(assignee)
+        assignee.reads_ahead = body.keep is not None
+        self._complete(assignee, body.keep or 0)
         if body.wish == "done":
             return m.Told(self.progress)
         assignee.request, assignee.number, assignee.told = request, body.number, None
@@ -124,7 +127,7 @@ class Dispatcher:
         answers, validator = [], next((s for s in self.assignees if s not in away), None)
         for session, assignee in self.assignees.items():
             if assignee.request is not None and (
-                told := self._order(assignee, session == validator)
+                told := self._order(assignee, session == validator, away)
             ):
                 answers.append((session, assignee.request, told))
                 assignee.request, assignee.told = None, told
@@ -133,8 +136,7 @@ class Dispatcher:
     def dismiss(self, session: int) -> None:
         """Hand on whatever the worker had not finished."""
         if assignee := self.assignees.pop(session, None):
-            if assignee.batches:
-                self._returned.append(assignee.batches)
+            self._returned.extend(assignee.batches)
             if assignee.validating:
                 self._validations.appendleft(assignee.validating)
             self._regrouped()
@@ -143,10 +145,10 @@ class Dispatcher:
         if self.assignees and self._first < self._given and self._done < self._total:
             self._seconds += seconds
 
-    def _complete(self, assignee: Assignee) -> None:
-        before = self._done // self.plan.batches_per_epoch
-        self._done += len(assignee.batches)
-        assignee.span, assignee.validating = (0, 0), None
+    def _complete(self, assignee: Assignee, keep: int) -> None:
+        before, done = self._done // self.plan.batches_per_epoch, max(len(assignee.spans) - keep, 0)
+        self._done += sum(stop - start for start, stop in assignee.spans[:done])
+        assignee.spans, assignee.validating = assignee.spans[done:], None
         if (epoch := self._done // self.plan.batches_per_epoch) > before:
             self._validations.append(epoch)
             for each in self.assignees.values():
@@ -157,7 +159,7 @@ class Dispatcher:
             for assignee in self.assignees.values():
                 assignee.adjust = True
 
-    def _order(self, assignee: Assignee, validator: bool) -> m.Told | None:
+    def _order(self, assignee: Assignee, validator: bool, away: Collection[int]) -> m.Told | None:
         progress, per_epoch = self.progress, self.plan.batches_per_epoch
         if validator and self._validations:
             assignee.validating = self._validations.popleft()
@@ -166,13 +168,15 @@ class Dispatcher:
             assignee.adjust = False
             return m.Told(progress, "adjust", progress.epoch)
         if self._returned:
-            returned = self._returned.popleft()
-            assignee.span = returned.start, returned.stop
+            batches = self._returned.popleft()
         elif self._given < self._total:
             count = min(self.plan.batches_per_order, per_epoch - self._given % per_epoch)
-            assignee.span, self._given = (self._given, self._given + count), self._given + count
+            batches, self._given = range(self._given, self._given + count), self._given + count
         else:
             # Workers stay until all is done, in case one dies with its part unfinished.
-            return m.Told(progress) if self.finished else None
-        epoch, first = divmod(assignee.batches.start, per_epoch)
-        return m.Told(progress, "train", epoch, (first, first + len(assignee.batches)))
+            holders = {s: each for s, each in self.assignees.items() if each.spans}
+            waits_for_us = any(each.reads_ahead and s in away for s, each in holders.items())
+            return m.Told(progress) if self.finished or assignee.spans or waits_for_us else None
+        assignee.spans += ((batches.start, batches.stop),)
+        epoch, first = divmod(batches.start, per_epoch)
+        return m.Told(progress, "train", epoch, (first, first + len(batches)))

@@ -26,6 +26,7 @@ class CutProgress:
     reports: dict[int, m.CutReport] = field(default_factory=dict)  # by server
     marking: bool = False
     versions: dict[int, int] = field(default_factory=dict)  # by table, once it is taken
+    steps: dict[int, m.StepCounts] = field(default_factory=dict)  # by table
     torn: dict[int, m.Flaw] = field(default_factory=dict)  # by table
     taken: m.Taken | None = None
     idle: float = 0.0
@@ -162,6 +163,7 @@ class Cuts:
         else:
             self.retries.pop(cut.table, None)
             cut.versions = {t: min(part.version for part in parts) for t, parts in states.items()}
+            cut.steps = {t: least for t, parts in states.items() if (least := _least_steps(parts))}
             versions = [part.version for parts in states.values() for part in parts]
             cut.taken, cut.idle = m.Taken(cut.number, min(versions), sum(versions)), 0.0
             for asker in cut.askers.copy():
@@ -195,3 +197,13 @@ def _broken(states: Collection[m.ShardState]) -> bool:
         state.torn or any(state.assigned.get(session, 0) < last for session, last in latest)
         for state in states
     )
+
+
+def _least_steps(states: list[m.ShardState]) -> m.StepCounts | None:
+    """A write that only some shards have had whole was never acknowledged."""
+    counts = [state.steps for state in states if state.steps]
+    if len(counts) < len(states):
+        return None
+    ranks = [rank for rank in counts[0].by_rank if all(rank in each.by_rank for each in counts)]
+    by_rank = {rank: min(each.by_rank[rank] for each in counts) for rank in ranks}
+    return m.StepCounts(by_rank, min(each.other_writes for each in counts))

@@ -210,7 +210,7 @@ class Lead:
                 event = self.catalog.initialised(session, body)
                 self._retry_attaching()
                 return m.Done(event)
-            case m.Configure() | m.Default() | m.Equip():
+            case m.Configure() | m.Default() | m.Equip() | m.ClearState():
                 if number > member.configured:  # a repeat must not undo a later change
                     member.configured = number
                     self._change(group, body)

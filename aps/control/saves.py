@@ -144,7 +144,7 @@ class Saves:
         for found in cut.torn, *(report.flaws for report in attempt.reports.values()):
             for table, flaw in found.items():
                 flaws[table] = tuple(sorted({*flaws.get(table, ()), flaw}))
-        self._decide(m.Commit(attempt.number, cut.versions, tuple(files), flaws))
+        self._decide(m.Commit(attempt.number, cut.versions, tuple(files), flaws, cut.steps))
 
     def _finish(self, attempt: Attempt, error: str | None) -> None:
         self.attempt, self._waited = None, 0.0

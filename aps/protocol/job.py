@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aps.base.errors import EvictedError, MismatchError, UnavailableError
+from aps.base.errors import EvictedError, MismatchError, UnavailableError, for_good
 from aps.protocol.messages import ServerId
 
 
@@ -38,14 +38,14 @@ def restarted(server: object, *, saves: bool = False) -> UnavailableError:
             "lost; the next call restores that checkpoint, and joins again",
             server=server,
         )
-    return UnavailableError(
+    return for_good(
         f"server {server} has restarted, and its shards are gone; "
         "restart the job's other servers too, and start the job again",
         server=server,
     )
 
 
-def evicted(reason: str = "it was silent for too long") -> EvictedError:
+def evicted(reason: str = "it was cut off or silent for too long") -> EvictedError:
     return EvictedError(
         f"the job ended this client's session, since {reason}. Writes that were under way may be "
         "partly applied; the next call joins again"

@@ -45,6 +45,15 @@ class Scatter(msgspec.Struct, frozen=True):
     padding: Count | None = None  # a row that starts as zeros
 
 
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the adapter that made a model's first table knew, for later workers and for exports."""
+
+    first_step: Count = 0  # of the loop that it took over
+    without_rank_0: bool = False  # it had waited for that worker in vain
+    pairs: tuple[Name, ...] = ()  # complex tensors, which tables hold as pairs of reals
+    lora: Annotated[dict[Name, str], msgspec.Meta(max_length=64)] = {}  # PEFT's configs, as JSON
+
+
 class Declaration(msgspec.Struct, frozen=True):
     """A table, as a client expects to find it or would make it."""
 
@@ -58,6 +67,7 @@ class Declaration(msgspec.Struct, frozen=True):
     loose: bool = False  # asynchronous, whatever its group's consistency
     aliases: dict[Name, Name] = {}  # further names of tied tensors, for an export
     scatter: Scatter = Scatter()  # if it is by row
+    origin: Origin | None = None
 
     @property
     def mode(self) -> Consistency:
@@ -273,6 +283,29 @@ class Equip(Message, frozen=True):
     trial: bool = False
 
 
+class ClearState(Message, frozen=True):
+    """Zero the state and the step counts of a table's rules. It goes as `Configure` does."""
+
+    table: int
+    trial: bool = False
+
+
+class CountSteps(Message, frozen=True):
+    """Answered with `Steps`."""
+
+    table: int
+    rank: Count
+
+
+class Steps(Message, frozen=True):
+    """How far a table has been trained, on one shard."""
+
+    version: int
+    rounds: int  # under Sync
+    of_rank: int | None  # if any of its writes has said
+    origin: Origin | None
+
+
 class Places(Message, frozen=True):
     """Skip these rounds, by table. The answer says how many the asker has then passed."""
 
@@ -369,6 +402,7 @@ class Consult(Message, frozen=True):
     plan: Plan
     wish: Literal["look", "done", "next"]
     number: int  # of the order that is wanted
+    keep: Count | None = None  # of its latest orders to train are not done, if it reads ahead
 
 
 class Told(Message, frozen=True):
@@ -424,6 +458,9 @@ class Terms(Message, frozen=True):
     rules: tuple[RuleSpec, ...] = ()  # the table's kind, with this push's own hyperparameters
     groups: tuple[Count, ...] = ()  # which of those each tensor takes
     rank: Count = 0  # the lowest in a round has its way
+    missed: Count = 0  # rounds, by which its schedule is behind. It then yields to any rank.
+    steps: Count = 0  # that the writer's loop has taken, with this write's
+    yields: bool = False  # its schedule may have started over, so it yields to any rank too
 
 
 class Refused(Message, frozen=True):
@@ -443,12 +480,20 @@ class HoldUp(msgspec.Struct, frozen=True):
     laggards: list[int]
 
 
+class StepCounts(msgspec.Struct, omit_defaults=True):
+    """What a loop needs to resume. Checkpoints keep it."""
+
+    by_rank: dict[Count, Count] = {}  # as of each one's last whole write
+    other_writes: Count = 0  # versions that were not rounds
+
+
 class ShardState(msgspec.Struct, frozen=True):
     version: int
     rounds: float  # closed
     assigned: dict[int, int]  # by session, its last whole assignment; the latest is at the end
     torn: bool  # by an assignment that was cut short
     pushed: bool = False  # a gradient has come since any assignment
+    steps: StepCounts | None = None
 
 
 class CutReport(msgspec.Struct, frozen=True):
@@ -572,6 +617,7 @@ class Commit(Message, frozen=True):
     versions: dict[int, int]  # by table
     files: tuple[ShardFile, ...]
     flaws: dict[int, tuple[Flaw, ...]] = {}  # by table
+    steps: dict[int, StepCounts] = {}  # by table
 
 
 class Saved(Message, frozen=True):
@@ -589,7 +635,7 @@ class Stopped(Message, frozen=True):
     pass
 
 
-Change = Configure | Default | Equip  # tried on every server, and then decided by the lead
+Change = Configure | Default | Equip | ClearState  # tried on every server, and then decided
 Event = (
     Admitted | Ended | Roster | Declared | Ready | Dropped | Ruled | Change
     | Hold | MarkCut | Uncut | WriteFile | Commit | Saved | Stopped

@@ -89,6 +89,8 @@ class Journal:
         if isinstance(event, m.Configure):
             changes = ", ".join(f"{name}={value}" for name, value in event.hyper.items())
             self.note("change", f"Tensors {event.pattern!r} were configured: {changes:.200}")
+        elif isinstance(event, m.ClearState):
+            self.note("change", "An optimizer's state was reset")
         elif isinstance(event, m.Saved) and event.error:
             self.note("unsaved", event.error[0].upper() + event.error[1:])
         elif isinstance(event, m.Saved) and event.checkpoint > self._saved:

@@ -46,6 +46,7 @@ class Primary:
         self._store, self._settings = store, settings
         self._tasks, self._binding = Tasks(settings.on_fault), asyncio.Lock()
         self._inherited_saved, self._was_reset = standing.saved, False
+        self._just_restored = False  # and no client has connected to write since
         self.shard = self._join(standing) if standing.job else None
         if self.shard:
             self.shard.take_over()
@@ -63,7 +64,7 @@ class Primary:
     def saved(self) -> bool:
         """Does a checkpoint hold every write that it has taken?"""
         untouched = self._inherited_saved and not self.metrics.received
-        return untouched or bool(self.shard and self.shard.sealed)
+        return untouched or self._just_restored or bool(self.shard and self.shard.sealed)
 
     def standing(self) -> Standing:
         return self.shard.standing() if self.shard else Standing(self.instance, self.epoch)
@@ -85,6 +86,7 @@ class Primary:
             raise evicted()
         stream.gate = self.feed.gate if self._settings.replicated else None
         if hello.role == "data" and self.shard:
+            self._just_restored = False
             parts = self.shard.replica, self.feed, self.metrics
             self.connections.add_data(stream, hello.session, origin, parts)
         else:
@@ -208,7 +210,7 @@ class Primary:
                 self._require_staying()
                 before = self.standing()
                 standing, news = await founding.found(self._store, self._settings, before, bind)
-                self.shard = self._join(standing)
+                self.shard, self._just_restored = self._join(standing), bool(news)
                 self.shard.begin(news)
                 self.feed.restart()
             self.shard.learn_of_lead(bind)
@@ -227,7 +229,7 @@ class Primary:
         self._leave_job()
         self._store.clear()
         self.shard, self.metrics = None, Metrics(self._store)
-        self._inherited_saved, self._was_reset = False, True
+        self._inherited_saved, self._just_restored, self._was_reset = False, False, True
         self.feed.restart()
         return None
 

@@ -19,6 +19,7 @@ ID_BYTES = 8
 ANCHOR = "_aps_rows"  # the parameter that stands for an embedding in a model, and holds no weights
 HALVES = ("float16", "bfloat16")
 FLOATS = ("float32", "float64", *HALVES)
+PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 

@@ -10,15 +10,21 @@ from aps.base.errors import UsageError
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """Epochs of numbered batches, of which the first `start_epoch` are already done."""
+    """Epochs of numbered batches, of which the first `start_epoch` are already done.
+
+    Workers must agree on its `label`, which says whatever else the numbers depend on.
+    """
 
     epochs: int
     batches_per_epoch: int
     batches_per_order: int = 1
     start_epoch: int = 0
+    label: str = ""
 
     def __post_init__(self) -> None:
-        for field in self.__struct_fields__:
+        if self.label != "":
+            limits.name("label", self.label)
+        for field in "epochs", "batches_per_epoch", "batches_per_order", "start_epoch":
             count = limits.whole(field, getattr(self, field), int(field != "start_epoch"))
             limits.at_most(count, limits.BATCHES, field, "plan for fewer")
             force_setattr(self, field, count)

@@ -1,7 +1,8 @@
 """The open round's contributions to each block of a shard: gradients, or values to average.
 
 Where contributions can't be mixed, the lowest rank's is taken. That goes for the hyperparameters
-that pushes bring, and for the average of a table of bytes.
+that pushes bring, and for the average of a table of bytes. A worker that has missed rounds has an
+old learning rate, so it has no say until its schedule has got as far as the job's.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from aps.kernels.source import Variant
 from aps.protocol.messages import Terms
 from aps.spec.layout import INTEGERS, Layout
 from aps.spec.optimizers import Add, Assign
-from aps.store.cursor import PLAIN, Cursor
+from aps.store.cursor import Cursor
 from aps.store.dense import DenseShard, Update
 from aps.store.mark import Mark
 
@@ -37,6 +38,10 @@ def variants(layout: Layout) -> list[Variant]:
     return [Variant(formula, (), (), layout.master) for formula in (*formulas, Assign.formula)]
 
 
+def _precedence(terms: Terms) -> tuple[int, bool, int]:
+    return terms.missed, terms.yields, terms.rank
+
+
 class Tally(Struct, dict=True):
     """What one block's open round has had so far."""
 
@@ -46,8 +51,8 @@ class Tally(Struct, dict=True):
     staleness: int = 0
     begun: bool = False
     divided: bool = False
-    rank: int | None = None  # the lowest so far
-    terms: Terms = PLAIN  # that it brought
+    terms: Terms | None = None  # of the contribution that has its way
+    position: int = 0  # of that one's schedule, in versions
 
     def __post_init__(self) -> None:
         self.updates: Sequence[Update] = ()  # compiled from those terms
@@ -62,6 +67,7 @@ class Accumulator:
         self.sum = backend.zeros(shard.part.size, shard.layout.master)
         self._begin, self._add, self._copy = map(backend.kernel, variants(shard.layout))
         self.tallies: dict[int, Tally] = {}
+        self.leading: Tally | None = None  # the round whose schedule had got furthest
 
     def check(self, block: int, terms: Terms) -> None:
         averaging, name = terms.weight is not None, self._shard.name
@@ -86,8 +92,9 @@ class Accumulator:
             return  # only a block with nothing in it can get past `check` like this
         tally.weight += weight
         tally.absent &= terms.absent
-        if lowest := weight and (tally.rank is None or terms.rank < tally.rank):
-            tally.rank, tally.terms, tally.updates = terms.rank, terms, cursor.updates
+        if lowest := weight and (not tally.terms or _precedence(terms) < _precedence(tally.terms)):
+            tally.terms, tally.updates = terms, cursor.updates
+            tally.position = self._shard.versions[block] - terms.missed
         choosing = self._exact and tally.averaging
         if slot and choosing and not lowest:
             self._backend.give(slot)
@@ -126,7 +133,12 @@ class Accumulator:
     def _launches(self, block: int, tally: Tally) -> list[Launch]:
         if tally.averaging:
             return [Launch(self._copy, *self._shard.blocks[block], (), (0.0, 0.0))]
-        return self._shard.launches(block, tally.staleness, tally.absent, tally.updates)
+        updates, missed = tally.updates, tally.terms and tally.terms.missed
+        if missed and self.leading and tally.position < self.leading.position:
+            updates = self.leading.updates
+        elif updates:
+            self.leading = tally
+        return self._shard.launches(block, tally.staleness, tally.absent, updates)
 
     def _apply(
         self, tally: Tally, sums: Array, values: Array, span: Span, launches: Sequence[Launch]

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -119,6 +120,13 @@ class DenseShard:
                 run.steps = 0
         places = {rule: place for place, rule in enumerate(set(rules))}
         self.rules, self._updates = rules, self.arrange(list(places), [places[r] for r in rules])
+
+    def clear_state(self) -> None:
+        """As if the rules had taken no step."""
+        for run in itertools.chain(*self._runs):
+            run.steps = 0
+        for block in range(len(self.blocks)) if self.state else ():
+            self.defer(block, partial(self._zero_state, *self.blocks[block]))
 
     def allow(self, rules: Sequence[Rule]) -> None:
         """Allocate the state that these rules, and those like them, use."""
@@ -236,6 +244,15 @@ class DenseShard:
             self.settle(block)
         start, stop = self.blocks[block]
         self._backend.fetch(self.values, start, stop, lambda v: deliver(block, version, encode(v)))
+
+    def _zero_state(self, start: int, stop: int) -> None:
+        for array in self.state.values():
+            self._backend.assign(array, start, stop, self._zeros(stop - start))
+
+    def _zeros(self, count: int) -> Slot:
+        slot = self._backend.take()
+        slot.array(self.layout.master)[:count] = 0
+        return slot
 
     def _new_mark(self, with_state: bool) -> Mark:
         arrays = self.arrays if with_state else {0: self.values}

@@ -19,7 +19,7 @@ from aps.store.dense import state_places
 from aps.store.fence import Assignments
 from aps.store.rounds import RoundsState
 from aps.store.store import Needs, Store, footprint
-from aps.store.table import Table
+from aps.store.table import Table, copied
 
 
 class Description(Struct, frozen=True):
@@ -30,6 +30,7 @@ class Description(Struct, frozen=True):
     own_rules: bool
     version: Annotated[int, Meta(ge=0, le=2**62)] = 0
     flaws: tuple[m.Flaw, ...] = ()
+    steps: m.StepCounts | None = None
 
     def __post_init__(self) -> None:
         tensors = len(self.table.layout.names) if self.rules else 0
@@ -51,12 +52,14 @@ class TableImage(Struct, frozen=True, tag=True):
     rounds: RoundsState | None
     tallies: dict[int, Tally]
     assignments: Assignments
+    leading: Tally | None = None
 
 
 def describe(table: Table) -> Description:
     places = {rule: place for place, rule in enumerate(dict.fromkeys(table.shard.rules))}
     specs, groups = [rule.spec() for rule in places], [places[r] for r in table.shard.rules]
-    return Description(table.declaration, table.home, specs, groups, table.own_rules)
+    steps = copied(table.step_counts)
+    return Description(table.declaration, table.home, specs, groups, table.own_rules, steps=steps)
 
 
 def needs_of(store: Store, description: Description, size: int) -> Needs:
@@ -76,6 +79,7 @@ def revive(store: Store, number: int, description: Description) -> Table:
     table.shard.set_rules([rules[group] for group in description.groups])
     table.shard.versions = [description.version] * len(table.shard.versions)
     table.initialiser, table.own_rules = None, description.own_rules
+    table.step_counts = copied(description.steps) or m.StepCounts()
     table.assignments.pushed = "torn, and trained since" in description.flaws
     table.assignments.torn = table.assignments.pushed or "torn" in description.flaws
     store.add(table)
@@ -96,6 +100,7 @@ def image_of(table: Table) -> TableImage:
         rounds=table.rounds.at if table.rounds else None,
         tallies=table.accumulator.tallies if table.accumulator else {},
         assignments=table.assignments,
+        leading=table.accumulator.leading if table.accumulator else None,
     )
 
 
@@ -111,10 +116,11 @@ def impose(store: Store, table: Table, image: TableImage) -> None:
     if table.rounds and image.rounds:
         table.rounds.at = image.rounds
     if table.accumulator:
-        table.accumulator.tallies = image.tallies
+        table.accumulator.tallies, table.accumulator.leading = image.tallies, image.leading
     writes: list[Cursor | Tally] = [*image.cursors, *image.tallies.values()]
-    for each in writes:
-        shard.isolate(each.terms.absent)
-        each.updates = shard.arrange(store.rulebook.build(each.terms.rules), each.terms.groups)
+    for each in [*writes, image.leading] if image.leading else writes:
+        if terms := each.terms:
+            shard.isolate(terms.absent)
+            each.updates = shard.arrange(store.rulebook.build(terms.rules), terms.groups)
     store.charge(table)
     table.changed()

@@ -58,6 +58,14 @@ class RowShard(DenseShard):
             self.counts[:] = 0
         super().set_rules(rules)
 
+    def clear_state(self) -> None:
+        trained, stride = np.flatnonzero(self.counts), self.layout.rows_per_block
+        for start in range(0, trained.size if self.state else 0, stride):
+            self._changing_rows(rows := trained[start : start + stride])
+            for array in self.state.values():
+                self.put(array, rows, self._zeros(rows.size * self.width))
+        self.counts[:] = 0
+
     def listed(self, payload: memoryview) -> Rows:
         """The rows that a client names. None is repeated, so no two threads of a GPU collide."""
         rows = np.frombuffer(payload, np.int64).copy()

@@ -93,6 +93,8 @@ class Store:
         elif isinstance(change, m.Equip) and change.use == "push":
             table = self.table(change.table)
             needs.change_rules(table.shard, self._pushed_rules(table, change))
+        elif isinstance(change, m.ClearState):
+            self.table(change.table)
         elif isinstance(change, m.Equip):
             self._check_equipment(self.table(change.table), change.use, needs)
         else:
@@ -149,6 +151,8 @@ class Store:
                 self._set_rules(event)
             case m.Equip():
                 self._equip(self.table(event.table), event)
+            case m.ClearState():
+                self.table(event.table).shard.clear_state()
 
     def build(self, declared: m.Declared) -> Table:
         """A table with arrays of zeros, and no rules."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from aps.base.errors import ApsError, ProtocolError
-from aps.base.limits import WEIGHTS
+from aps.base.limits import SESSIONS, WEIGHTS
 from aps.kernels.base import Backend, Slot
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, SKIP
@@ -45,6 +45,7 @@ class Table:
         self.fences: list[Fence] = []
         self.sample: Sample | None = None
         self.pushed_rules: Sequence[Rule] = ()  # that the latest push brought
+        self.step_counts = m.StepCounts()
         self.memory = 0  # bytes, with state
         self._backend, self.assignments = backend, Assignments()
         self._first_round, self._stale = declared.table.first_round, stale
@@ -118,6 +119,11 @@ class Table:
     def readable(self, session: int, block: int) -> bool:
         return not self.rounds or self.rounds.allows(session, block)
 
+    def steps_of(self, rank: int) -> m.Steps:
+        version, counts = self.shard.versions[-1], self.step_counts
+        rounds = version - counts.other_writes
+        return m.Steps(version, rounds, counts.by_rank.get(rank), self.declaration.origin)
+
     def awaited(self, fence: Fence) -> list[int]:
         """The sessions that hold the fence up, and aren't themselves held up by a round."""
         return [
@@ -153,6 +159,8 @@ class Table:
         if counts and self.rounds:
             self.rounds.advance(cursor.session, block)
             self.shard.settle(block)  # now, while its sum is in cache
+        if cursor.terms.steps and block == len(self.shard.blocks) - 1:
+            self._note_steps(cursor.terms)
         self._advance(cursor)
         if kind == ASSIGN and not cursor.block:
             self.assignments.complete(cursor.session, cursor.begun)
@@ -207,8 +215,14 @@ class Table:
             version += 1
         rounds = self.rounds.closed / blocks if self.rounds and self.accumulator else 0
         history = self.assignments
-        state = m.ShardState(version, rounds, dict(history.completed), history.torn, history.pushed)
-        return fence.mark(mark, state)
+        assigned = dict(history.completed), history.torn, history.pushed
+        steps = copied(self.step_counts) if fence.hold.checkpoint else None
+        return fence.mark(mark, m.ShardState(version, rounds, *assigned, steps))
+
+    def _note_steps(self, terms: m.Terms) -> None:
+        by_rank = self.step_counts.by_rank
+        if terms.rank in by_rank or len(by_rank) < SESSIONS:
+            by_rank[terms.rank] = terms.steps
 
     def _counts(self, cursor: Cursor, kind: int) -> bool:
         """Is this write the session's part of a round?"""
@@ -267,6 +281,15 @@ class Table:
         gathered = self.accumulator and self._counts(cursor, cursor.kind)  # a round counts once
         if not gathered and not (cursor.initial and cursor.sequence == 1):
             self.shard.versions[cursor.block] += 1
+            if self.accumulator and cursor.block == len(self.shard.blocks) - 1:
+                self.step_counts.other_writes += 1
         cursor.block += 1
         if cursor.block == len(self.shard.blocks):
             cursor.next_write()
+
+
+def copied(counts: m.StepCounts | None) -> m.StepCounts | None:
+    """None if there is nothing in them, as for most keys of a store."""
+    if counts and (counts.by_rank or counts.other_writes):
+        return m.StepCounts(dict(counts.by_rank), counts.other_writes)
+    return None

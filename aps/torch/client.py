@@ -3,129 +3,168 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from aps import blocking
-from aps.base.errors import EvictedError, NonFiniteError, StoppedError, UsageError
-from aps.base.loops import everyone
+from aps.base.errors import MismatchError, NonFiniteError, UnavailableError, UsageError
 from aps.clientside.binding import Binding, Work
+from aps.clientside.models.training import ServerTraining, Training, local_training
+from aps.clientside.models.worker import ModelWorker
 from aps.clientside.participant import Participant
-from aps.spec.algorithms import Algorithm, Downpour, streams
-from aps.torch.inventory import first_non_finite
-from aps.torch.local import FragmentedTraining, LocalTraining
+from aps.spec.algorithms import Algorithm
+from aps.spec.plan import Plan
+from aps.torch import groups
+from aps.torch.hooks import Attachment, Hooks
+from aps.torch.local import LocalHooks
+from aps.torch.neighbours import Neighbour
+from aps.torch.orders import AttachedController
 from aps.torch.overlap import OverlappedTraining
 from aps.torch.participant import ModelParticipant
-from aps.torch.remote import ServerTraining
-from aps.torch.training import Attachment, Training
+from aps.torch.remote import ServerHooks
 
 log = logging.getLogger("aps")
+
+T = TypeVar("T")
 
 
 class AttachedClient(blocking.Client):
     """A torch model's place in a job, from `attach` until `stop`.
 
-    The user calls it, on the thread that trains. While it runs, the optimizer's hooks take the
-    steps, and the calls here act on all the model's tables. Stopping removes every hook.
+    The user calls it, on the thread that trains. While it runs, the optimizers' hooks take the
+    steps, and the calls here act on all the model's tables. Stopping removes every hook. In an
+    island, each rank has one, and only the first rank's is in the job.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None,
-        algorithm: Algorithm,
-        overlap: bool,
-        **options: Any,
+        self, model: nn.Module, optimizer: Any, algorithm: Algorithm, overlap: bool, **options: Any
     ) -> None:
+        self._thread = None
         super().__init__(model, optimizer, algorithm=algorithm, overlap=overlap, **options)
-        self._tables, self._inventory = self._participant.tables, self._participant.inventory
-        self._optimizer, self._embeddings = (
-            self._participant.optimizer,
-            self._participant.embeddings,
+        made = self._participant
+        self._link, self._edits, self._embeddings = made.link, made.edits, made.embeddings
+        self._neighbour = Neighbour(
+            self._member, made.inventory, made.optimizers, local=not made.on_servers
         )
-        self._training: Training | None = None
-        self._edits: int | None = None  # at the start, until a client with no optimizer transfers
+        self._hooks: Hooks | None = None
+        self._attached = False
+        self._on_pause: list[Callable[[], None]] = []  # samplers', before a barrier or the end
 
     @property
     def _binding(self) -> Binding:
-        return self._tables.main
+        return self._participant.tables.main
+
+    @property
+    def rank(self) -> int | None:
+        return self._link.standing.rank
+
+    @property
+    def num_workers(self) -> int:
+        return self._link.standing.workers
+
+    @property
+    def version(self) -> int:
+        return self._link.standing.version
+
+    @property
+    def staleness(self) -> int:
+        return self._link.standing.staleness
+
+    @property
+    def steps_done(self) -> int:
+        """Where this worker's loop should resume, in optimizer steps."""
+        return self._link.standing.steps_done
 
     def start(self) -> None:
-        self._inventory.settle()
-        super().start()
+        self._member.require_idle()
+        made, link = self._participant, self._link
         try:
-            self._embeddings.attach(self._call, self._queue)
+            link.connect(self._join)
+            self._attached = True
+            made.model.watch()
+            self._embeddings.attach(self._repeating, self._queue)
+            if made.optimizers:
+                self._hooks = self._hook()
+            elif not self._member.options.readonly:
+                self._edits.mark()
         except BaseException:
             self._detach()
             super().stop()
+            link.close()
             raise
-        if self._optimizer:
-            self._training = self._begin_training(self._optimizer)
-        elif not self._member.options.readonly:
-            self._edits = self._count_edits()
 
     def stop(self, shutdown: bool = False) -> None:
         """Send the steps that are left over, and leave. The optimizer is then its old self."""
         try:
-            if self._training:
-                self._training.finish()
-            elif self._edits not in (None, self._count_edits()):
-                self._edits = None
-                log.warning("this model changed, but was never sent; give attach() the optimizer")
+            if self._attached:
+                self._send_the_rest()
         finally:
             self._detach()
-            super().stop(shutdown)
+            try:
+                super().stop(shutdown)
+            finally:
+                self._link.close()
+
+    def wait(self) -> None:
+        self._link.run("wait", ModelWorker.wait)
+        if self._hooks:
+            self._edits.mark_if_clear()
+
+    def ping(self) -> int:
+        return super().ping() if self._link.leads else 0
 
     def barrier(self) -> None:
-        if self._training:
-            self._training.flush()
-        super().barrier()
+        edited = self._pause()
+        self._link.run("barrier", lambda worker: worker.barrier(edited=edited))
+        if self._hooks:
+            self._edits.mark()
+
+    def checkpoint(self) -> None:
+        self._link.run("checkpoint", ModelWorker.checkpoint)
+
+    def report(self, **numbers: Any) -> None:
+        if self._link.leads:
+            super().report(**numbers)
 
     def send_param(self) -> None:
-        if self._training:
-            self._training.require_current()
-        self._tables.refresh()
-        if broken := first_non_finite(self._inventory.watched()):
+        model = self._link.model
+        model.update()
+        if broken := self._link.any_rank("send_param", model.spoilt(model.tensors)):
             raise NonFiniteError(
                 f"tensor {broken!r} holds NaN or infinity, so nothing was sent; "
                 "check where that comes from, or lower the learning rate",
                 tensor=broken,
             )
-        for push in [binding.assign() for binding in self._replacing()]:
-            self._queue(push)
+        self._replace("send_param", ModelWorker.send_param)
 
     def recv_param(self) -> None:
-        self._look_for_tables()
-        for binding in self._replacing():
-            self._queue(binding.pull())
+        self._replace("recv_param", ModelWorker.recv_param)
+        self._edits.clear()
 
     def snapshot(self) -> int:
-        self._look_for_tables()
-        for binding in self._replacing():
-            self._call(binding.snapshot())
-        return self.version
+        return self._replace("snapshot", ModelWorker.snapshot)
 
     def follow(self) -> Iterator[int]:
-        version = self.snapshot()
-        while True:
-            yield version
-            self._replacing()
-            if self._call(self._tables.newer(version)) is None:
-                return
-            with contextlib.suppress(EvictedError, StoppedError):
-                self._look_for_tables()
-                for binding in self._replacing():
-                    if binding is not self._binding:
-                        self._call(binding.snapshot())
-            version = self.version
+        version: int | None = self.snapshot()
+        while version is not None:
+            yield (latest := version)
+            version = self._replace("follow", lambda worker: worker.newer(latest))
 
     def exchange(self, alpha: float, *, server_alpha: float | None = None) -> None:
-        self._together(lambda binding: binding.exchange(alpha, server_alpha))
+        self._mix("exchange", lambda binding: binding.exchange(alpha, server_alpha))
 
     def average(self, weight: float = 1.0) -> None:
-        self._together(lambda binding: binding.average(weight))
+        self._mix("average", lambda binding: binding.average(weight))
+
+    def reset_optimizer(self) -> None:
+        """Clear the rule's state and step counts on the servers."""
+        self._reset(None)
+        self._neighbour.new_optimizers.clear()
+
+    def controller(self, plan: Plan) -> AttachedController:
+        return AttachedController(self._link, plan)
 
     def step(self) -> NoReturn:
         raise UsageError("an attached model's gradients are sent by optimizer.step()")
@@ -139,63 +178,107 @@ class AttachedClient(blocking.Client):
         raise UsageError("this client is attached to its model; stop() it, and attach the other")
 
     def __enter__(self) -> Self:
-        self._member.running()
+        if self._link.leads:
+            self._member.running()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if not error:
             self.stop()
         self._detach()
-        super().__exit__(kind, error, trace)
+        try:
+            super().__exit__(kind, error, trace)
+        finally:
+            self._link.close()
 
     def _make_inner(self, param: Any, grad: Any, /, **options: Any) -> Participant:
         """The model stands for `param`, and its optimizer for `grad`."""
-        self._participant = ModelParticipant(param, grad, **options)
+        self._participant = ModelParticipant(param, grad, self._on_broken, **options)
         return self._participant
 
     def _starter(self) -> Work[None]:
         return self._inner.start
 
-    def _begin_training(self, optimizer: Optimizer) -> Training:
-        attachment = Attachment(self._member, self._tables, self._inventory, self._call)
-        algorithm = self._participant.algorithm
-        if algorithm != Downpour():
-            local = FragmentedTraining if streams(algorithm) else LocalTraining
-            return local(attachment, optimizer, algorithm)
-        on_servers = OverlappedTraining if self._participant.overlap else ServerTraining
-        return on_servers(attachment, optimizer)
+    def _join(self) -> ModelWorker:
+        made, tables = self._participant, self._participant.tables
+        if made.optimizers:
+            self._neighbour.require_room()
+        super().start()
+        if not made.optimizers:
+            training = Training(tables, self._call)
+        elif made.on_servers:
+            training = (OverlappedTraining if made.overlap else ServerTraining)(tables, self._call)
+        else:
+            training = local_training(tables, self._call, made.algorithm)
+        if made.optimizers:
+            self._neighbour.enter(resuming=bool(made.first_step))
+        loop = self._call, self._queue
+        return ModelWorker(tables, training, made.algorithm, loop, made.patience, made.first_step)
 
-    def _look_for_tables(self) -> None:
-        self._tables.refresh()
-        self._inventory.settle()
-        self._call(self._tables.extend)
+    def _hook(self) -> Hooks:
+        made, options = self._participant, self._member.options
+        for schedule in made.schedules.values():
+            schedule.resume(self.steps_done)
+        attachment = Attachment(
+            *(self._link, self._edits, self._neighbour, made.optimizers, made.schedules),
+            *(made.replicas, options.workers),
+        )
+        if not made.on_servers:
+            return LocalHooks(attachment, made.algorithm)
+        checks = made.tables.check_finite
+        return ServerHooks(
+            attachment, self._reset, check_finite=checks, restarted=options.restarted
+        )
 
-    def _replacing(self) -> list[Binding]:
-        """All the bindings, for a call that makes the model and the job's weights the same."""
-        self._tables.refresh()
-        self._edits = None
-        if self._training:
-            self._training.forget()
-        return list(self._tables)
+    def _on_broken(self, error: UnavailableError) -> None:
+        if self._thread:
+            self._thread.loop.call_soon_threadsafe(self._member.fail, error)
 
-    def _together(self, call: Callable[[Binding], Work[None]]) -> None:
-        if not self._optimizer:
-            raise UsageError("only trained parameters can be mixed; give attach() the optimizer")
-        if self._training:
-            self._training.require_current()
-        self._replacing()
-        works = [call(table) for table in self._tables.trained]
+    def _repeating(self, work: Work[T], /) -> T:
+        return self._link.run("forward", lambda worker: worker.call(work))
 
-        async def all_at_once() -> None:
-            await everyone(work() for work in works)
+    def _replace(self, call: str, action: Callable[[ModelWorker], T]) -> T:
+        """For a call that makes the model and the job's weights the same."""
+        self._link.model.settle()
+        result = self._link.run(call, action, whole=True)
+        self._edits.clear()
+        if self._hooks:
+            self._edits.mark()
+        return result
 
-        self._call(all_at_once)
+    def _mix(self, call: str, mix: Callable[[Binding], Work[None]]) -> None:
+        self._replace(call, lambda worker: worker.mix(mix))
 
-    def _count_edits(self) -> int:
-        return sum(t._version for t in self._inventory.tensors.values() if t.requires_grad)
+    def _reset(self, optimizer: Optimizer | None) -> None:
+        names = groups.owned(optimizer, self._participant.inventory) if optimizer else None
+        self._link.run("reset_optimizer", lambda worker: worker.reset_rules(names))
+        self._embeddings.clear_state(optimizer)
+
+    def _pause(self) -> bool:
+        edited = bool(self._hooks and self._hooks.pause_for_call())
+        if self._on_pause:
+            self._link.run("barrier", lambda worker: worker.flush(edited=edited))
+            for report_progress in self._on_pause:
+                report_progress()
+            return False
+        return edited
+
+    def _send_the_rest(self) -> None:
+        if not self._hooks:
+            with contextlib.suppress(MismatchError):
+                self._link.model.update()
+                if self._edits.found():
+                    log.warning(
+                        "this model changed, but was never sent; give attach() the optimizer"
+                    )
+        edited = self._pause()
+        self._link.run("stop", lambda worker: worker.finish(edited=edited))
 
     def _detach(self) -> None:
+        self._attached = False
+        self._edits.clear()
         self._embeddings.detach()
-        if training := self._training:
-            self._training = None
-            training.detach()
+        self._neighbour.leave()
+        if hooks := self._hooks:
+            self._hooks = None
+            hooks.detach()

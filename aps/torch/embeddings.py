@@ -1,7 +1,7 @@
 """An attached model's embeddings: each is a key of rows, named as torch names its weight."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,18 +11,16 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from aps.base.errors import UsageError
-from aps.blocking.facade import Call
+from aps.clientside.binding import Call, Queue
 from aps.clientside.keys.tables import KeyTables
 from aps.coq import Operation
 from aps.spec.rules import Rule
 from aps.torch import groups
+from aps.torch.hooks import closure_of, with_closure_wrapped
 from aps.torch.inventory import dtype_of, path, unwrapped
 from aps.torch.modules import BaseEmbedding
-from aps.torch.training import closure_of, with_closure_wrapped
 
 PREFETCHES = 8  # kept per module, each for at most as many steps
-
-Queue = Callable[[Callable[[], object]], None]  # has the loop make a call, and doesn't wait
 
 
 class Prefetch(NamedTuple):
@@ -40,13 +38,13 @@ class Embeddings:
     """
 
     def __init__(
-        self, model: nn.Module, keys: KeyTables, optimizer: Optimizer | None, *, readonly: bool
+        self, model: nn.Module, keys: KeyTables, optimizers: Sequence[Optimizer], *, readonly: bool
     ) -> None:
         found = unwrapped(model).named_modules()
         self._modules = {
             path(n, "weight"): each for n, each in found if isinstance(each, BaseEmbedding)
         }
-        self._keys, self._optimizer, self._readonly = keys, optimizer, readonly
+        self._keys, self._optimizers, self._readonly = keys, optimizers, readonly
         self._attached: list[AttachedEmbedding] = []
         self._hooks: list[RemovableHandle] = []
         self._taken: dict[AttachedEmbedding, tuple[Tensor, Tensor, Tensor]] = {}  # and the anchor's
@@ -57,7 +55,12 @@ class Embeddings:
                 )
             self._rule(name)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._modules)
+
     def attach(self, call: Call, queue: Queue) -> None:
+        """`call` may make its work again after an outage."""
         for name, module in self._modules.items():
             embedding = AttachedEmbedding(name, module, self._keys, call, queue)
             self._attached.append(embedding)
@@ -66,8 +69,8 @@ class Embeddings:
             else:
                 embedding.declare(self._rule(name))
             module._connect(embedding)
-        if (optimizer := self._optimizer) and self._attached:
-            self._hooks = [
+        for optimizer in self._optimizers if self._attached else ():
+            self._hooks += [
                 optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
                 optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
             ]
@@ -78,17 +81,26 @@ class Embeddings:
         while self._hooks:
             self._hooks.pop().remove()
 
+    def clear_state(self, optimizer: Optimizer | None) -> None:
+        """Of the rows that this optimizer trains, or of all."""
+        for embedding in self._of(optimizer) if optimizer else self._attached:
+            embedding.clear_state()
+
+    def _of(self, optimizer: Optimizer) -> list["AttachedEmbedding"]:
+        own = set(map(id, groups.parameters(optimizer)))
+        return [each for each in self._attached if id(self._modules[each.name]._anchor) in own]
+
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Take the gradients as late as can be: in a closure, which follows the user's hooks."""
         if type(optimizer) in groups.RULES:  # a subclass may run these hooks twice in a step
             self._taken.clear()
         elif not closure_of(args, kwargs):  # and may not accept one
-            return self._take(None)
-        return with_closure_wrapped(args, kwargs, self._take)
+            return self._take(optimizer, None)
+        return with_closure_wrapped(args, kwargs, partial(self._take, optimizer))
 
-    def _take(self, closure: Callable[[], Any] | None) -> Any:
+    def _take(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         loss = closure() if closure else None
-        for embedding in self._attached:
+        for embedding in self._of(optimizer) if len(self._optimizers) > 1 else self._attached:
             module = self._modules[embedding.name]
             if taken := module._take_gradients():
                 anchor = module._anchor
@@ -110,11 +122,14 @@ class Embeddings:
 
     def _rule(self, name: str) -> Rule | None:
         """Its own, or else that of its anchor's group at this moment."""
-        module, optimizer = self._modules[name], self._optimizer
-        if not optimizer:
+        module = self._modules[name]
+        if not self._optimizers:
             return module._rule
         anchor = module._anchor
-        for number, group in enumerate(optimizer.param_groups):
+        places = (
+            (each, *group) for each in self._optimizers for group in enumerate(each.param_groups)
+        )
+        for optimizer, number, group in places:
             if any(param is anchor for param in group["params"]):
                 if not module._rule and type(optimizer) not in groups.RULES:
                     raise UsageError(
@@ -161,11 +176,14 @@ class AttachedEmbedding:
         *_, rows, queued = self._claim(ids) or self._begin_pull(ids)
 
         async def arrive() -> None:
-            for operation in queued:
-                await operation
+            """After an outage it is called again, and the first pull has failed."""
+            await (queued.pop() if queued else self._pull_into(rows, ids)())
 
         self._call(arrive)
         return rows
+
+    def clear_state(self) -> None:
+        self._call(partial(self._keys.clear_state, self.name))
 
     def assign(self, ids: Tensor, values: Tensor) -> None:
         self._prefetched.clear()
@@ -191,9 +209,12 @@ class AttachedEmbedding:
 
     def _begin_pull(self, ids: Tensor) -> Prefetch:
         rows = torch.empty(len(ids), self._module.embedding_dim, dtype=self._dtype, device="cpu")
-        pull, queued = self._keys.call(self._keys.pulls(self.name, rows, ids), 0), list[Operation]()
+        pull, queued = self._pull_into(rows, ids), list[Operation]()
         self._queue(lambda: queued.append(pull()))
         return Prefetch(ids, self._steps, rows, queued)
+
+    def _pull_into(self, rows: Tensor, ids: Tensor) -> Callable[[], Operation]:
+        return self._keys.call(self._keys.pulls(self.name, rows, ids), 0)
 
     def _claim(self, ids: Tensor) -> Prefetch | None:
         for place, each in enumerate(self._prefetched):

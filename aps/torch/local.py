@@ -1,97 +1,72 @@
-"""The algorithms whose optimizer stays here, and meets the servers every few steps."""
+"""The algorithms whose optimizers stay here, and meet the servers every few steps."""
 
-from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
-from aps.base.loops import everyone
-from aps.clientside.binding import Work
-from aps.clientside.local_steps import LocalSteps
-from aps.clientside.models.table import ModelTable
-from aps.spec.algorithms import Algorithm, Averaging
-from aps.stepper import local_steps_for
-from aps.torch.buffers import share_buffers
-from aps.torch.training import Attachment, Training
+from aps.spec.algorithms import Algorithm, DiLoCo
+from aps.torch.hooks import Attachment, Hooks
 
 
-class LocalTraining(Training):
-    """The optimizer steps here, and every few steps all the trained tables meet the servers."""
+class LocalHooks(Hooks):
+    """An edit to a trained parameter travels with the next meeting, as a step's change does."""
 
-    def __init__(self, attachment: Attachment, optimizer: Optimizer, algorithm: Algorithm) -> None:
-        super().__init__(attachment, optimizer)
+    def __init__(self, attachment: Attachment, algorithm: Algorithm) -> None:
+        super().__init__(attachment)
         self._algorithm = algorithm
-        self._local_steps: dict[ModelTable, LocalSteps] = {}
-        self._steps = 0  # since the last meeting
-        self._stepping = False
+        self._stepping: set[Optimizer] = set()
+        self._edited: str | None = None  # since the last step
+        self._edited_before = False  # between two steps, as by a loop that clamps its weights
 
-    def flush(self) -> None:
-        if not self._steps:
-            return
-        self._keep_up()
-        steps, self._steps = self._steps, 0
-        works = self._meeting(steps)
+    def pause_for_call(self) -> bool:
+        super().pause_for_call()
+        if self._turns:
+            self._count()
+        edited, self._edited = self._link.any_rank("barrier", self._edited), None
+        if not edited or self._link.standing.unsent or isinstance(self._algorithm, DiLoCo):
+            return False
+        if (
+            not self._edited_before
+        ):  # perhaps the best weights of the run, which the job isn't to have
+            self._on_stray(edited)
+        return self._edited_before
 
-        async def meet() -> None:
-            await _together(works)
-            await self._member.wait()
-
-        self._call(meet)
-        self._report()
-
-    def _meeting(self, steps: int) -> list[Work[None]]:
-        main = self._tables.main
-        in_step = isinstance(self._algorithm, Averaging) or main.mode.gathers
-        works = [each.meet(steps) for each in self._local_steps.values()]
-        return [*works, share_buffers(self._tables, self._inventory, in_step=in_step)]
-
-    def _report(self) -> None:
-        if (lr := self._optimizer.param_groups[0].get("lr")) is not None:  # no server knows it
-            self._member.report({"learning rate": lr})
-
-    def forget(self) -> None:
-        self._local_steps.clear()  # they measure local updates from the weights that they met
+    def _rule_of(self, optimizer: Optimizer) -> int:
+        return 0
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self._keep_up()
-        self._stepping = True
+        self._begin_turn(optimizer)
+        self._edited_before |= bool(self._edited and self._link.standing.steps_taken)
+        self._edited = None
+        if optimizer in self._turns:
+            self._count()
+        self._stepping.add(optimizer)
 
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._stepping:  # a subclass that calls its parent's step has the hooks run twice
+    def _after(self, optimizer: Optimizer) -> None:
+        if (
+            optimizer not in self._stepping
+        ):  # a subclass that calls its parent's step runs hooks twice
             return
-        self._stepping = False
-        for table in self._local_steps:
-            table.diverge()
-        self._steps += 1
-        self._count()
+        self._stepping.remove(optimizer)
+        if self._take_turn(optimizer):
+            self._count()
+        self._end_turn(optimizer)
 
     def _count(self) -> None:
-        if self._steps == self._algorithm.every:
-            self.flush()
+        self._turns.clear()
+        lr = self._optimizers[0].param_groups[0].get("lr")
+        self._link.run("step", lambda worker: worker.count_local_step(lr))
 
-    def _keep_up(self) -> None:
-        self._prepare()
-        for table in self._tables.trained:
-            if table not in self._local_steps:
-                self._call(self._member.wait)
-                self._local_steps[table] = local_steps_for(table, self._algorithm)
-
-
-class FragmentedTraining(LocalTraining):
-    """Each table's fragments take their own turns. No step waits for buffers to be agreed."""
-
-    def _meeting(self, steps: int) -> list[Work[None]]:
-        works = [work for each in self._local_steps.values() if (work := each.finish())]
-        return [*works, share_buffers(self._tables, self._inventory, in_step=False)]
-
-    def _count(self) -> None:
-        works = [work for each in self._local_steps.values() if (work := each.step())]
-        if not self._steps % self._algorithm.every:
-            works.append(share_buffers(self._tables, self._inventory, in_step=False, copy=True))
-            self._report()
-        if works:
-            self._call(partial(_together, works))
-
-
-async def _together(works: list[Work[None]]) -> None:
-    await everyone(work() for work in works)
+    def _on_edit(self, name: str) -> None:
+        self._edited, standing = name, self._link.standing
+        if isinstance(self._algorithm, DiLoCo):
+            effect = "so the job's outer rule takes that change for a gradient"
+        elif not standing.steps_taken and (standing.workers > 1 or standing.version):
+            effect = "so it will be mixed into the job's weights as if training had made it"
+        else:
+            return
+        self._warn(
+            f"parameter %r was changed here, but not by an attached optimizer, {effect}; load "
+            "weights before attach(), or follow a change with send_param() and wait()",
+            name,
+        )

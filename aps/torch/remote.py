@@ -1,8 +1,6 @@
-"""`Downpour(every=1)`: the optimizer runs on the servers, and the one here finds nothing to do."""
+"""`Downpour(every=1)`: the optimizers run on the servers, and those here find nothing to do."""
 
-import asyncio
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,148 +8,202 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from aps.base.errors import NonFiniteError
 from aps.clientside.models.table import StepRules
-from aps.spec.rules import Rule
+from aps.clientside.models.worker import ModelWorker
 from aps.torch import groups
-from aps.torch.buffers import share_buffers
-from aps.torch.inventory import first_non_finite
-from aps.torch.training import Attachment, Training, with_closure_wrapped
-
-log = logging.getLogger("aps")
-
-Gradients = Mapping[str, Tensor]
+from aps.torch.hooks import Attachment, Hooks, with_closure_wrapped
+from aps.torch.inventory import first_non_finite, is_sharded, local
+from aps.torch.model import as_reals
+from aps.torch.state import WatchedState
 
 
-class ServerTraining(Training):
+class ServerHooks(Hooks):
     """Each step pushes the gradients with the optimizer's hyperparameters, and pulls the weights.
 
-    The gradients are hidden while the optimizer's own step runs, so it changes nothing, and are
-    put back before the user's hooks see them.
+    Each optimizer has tables of its own. The gradients are hidden while the optimizer's own step
+    runs, and are put back before the user's hooks see them. `reset(optimizer)` clears that one's
+    state on the servers.
     """
 
-    def __init__(self, attachment: Attachment, optimizer: Optimizer) -> None:
-        super().__init__(attachment, optimizer)
-        _, after = self._hooks  # it restores the gradients, so the user's hooks must follow it
-        hooks: Any = optimizer._optimizer_step_post_hooks
-        hooks.move_to_end(after.id, last=False)
-        self._hooks.append(
-            optimizer.register_load_state_dict_post_hook(groups.require_reproducible)
-        )
-        self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._edits = self._count_edits()
-        self._warned = False
-        resumed = self._member.options.restarted and self._tables.main.version
-        self._first_lr = float(optimizer.param_groups[0]["lr"]) if resumed else None
+    def __init__(
+        self,
+        attachment: Attachment,
+        reset: Callable[[Optimizer], None],
+        *,
+        check_finite: bool,
+        restarted: bool,
+    ) -> None:
+        super().__init__(attachment)
+        self._reset, self._check_finite = reset, check_finite
+        self._states = {each: WatchedState.install(each) for each in self._optimizers}
+        self._handles += [
+            each.register_load_state_dict_post_hook(self._on_load) for each in self._optimizers
+        ]
+        self._stepped: dict[Optimizer, None] = {}  # in the order of their first steps
+        self._to_skip: set[Optimizer] = set()
+        self._absences = 0
+        resumed = restarted and self._link.standing.version
+        self._first_lrs = {each: _lr(each) for each in self._optimizers if resumed}
+        self._started_over: set[Optimizer] = set()
 
-    def finish(self) -> None:
-        self._notice_edits()
-        super().finish()
+    def detach(self) -> None:
+        super().detach()
+        for optimizer, state in self._states.items():
+            if optimizer.state is state:
+                optimizer.state = state.plain()
 
-    def forget(self) -> None:
-        self._edits = {}
+    def _order(self, hooks: Any, ours: int) -> None:
+        hooks.move_to_end(ours, last=False)
+
+    def _rule_of(self, optimizer: Optimizer) -> int:
+        return self._optimizers.index(optimizer)
+
+    def _on_edit(self, name: str) -> None:
+        self._on_stray(name)
+
+    def _on_load(self, optimizer: Optimizer) -> None:
+        groups.require_reproducible(optimizer)
+        self._states[optimizer] = WatchedState.install(optimizer)
+        if optimizer in self._stepped and _has_state(optimizer):
+            self._warn(
+                "load_state_dict() doesn't reach this optimizer's state, which is on the servers; "
+                "reset_optimizer() clears that"
+            )
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         # In the closure, the step comes after the user's own closure and all of their hooks.
-        return with_closure_wrapped(args, kwargs, self._close)
+        return with_closure_wrapped(args, kwargs, partial(self._close, optimizer))
 
-    def _close(self, closure: Callable[[], Any] | None) -> Any:
+    def _after(self, optimizer: Optimizer) -> None:
+        state = self._states[optimizer]
+        state.cleared = state.edited = False
+
+    def _close(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
-            self._step()
-        params = (param for group in self._optimizer.param_groups for param in group["params"])
-        self._hidden = [(param, param.grad) for param in params]
-        for param, _ in self._hidden:
-            param.grad = None
+            trained = self._begin_turn(optimizer)
+            try:
+                self._notice_resets(optimizer)
+                self._notice_old_schedule(optimizer)
+                self._stepped[optimizer] = None
+                if not self._sits_out(optimizer):
+                    self._step(optimizer, trained)
+            finally:
+                self._end_turn(optimizer)
+        self._hide_gradients(optimizer)
         return loss
 
-    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        while self._hidden:
-            param, grad = self._hidden.pop()
-            param.grad = grad
+    def _step(self, optimizer: Optimizer, trained: Mapping[str, int]) -> None:
+        link, tensors = self._link, self._inventory.tensors
+        gradients = self._gradients(optimizer, trained)
+        broken = None
+        if gradients is not None and self._check_finite:
+            own = {name: local(gradient) for name, gradient in gradients.items()}
+            broken = link.any_rank("step", first_non_finite(own))
+        lent = None if gradients is None or broken else link.model.lend("grad", gradients)
+        rules, names = groups.rules(optimizer), self._names_of(optimizer)
+        missed = 0 if optimizer in self._schedules else link.standing.missed
+        specs = tuple(rule.spec() for rule in rules)
+        step_rules = StepRules(specs, trained, missed, optimizer in self._started_over)
+        again = optimizer in self._turns
+        buffers = self._take_turn(optimizer) or again
 
-    def _step(self) -> None:
-        trained = self._prepare()
-        self._notice_edits()
-        if self._first_lr is not None:
-            self._notice_rewind()
-        gradients = self._gradients(trained)
-        broken = gradients and self._tables.check_finite and first_non_finite(gradients)
-        rules = groups.rules(self._optimizer)
-        self._equip(rules)
-        step_rules = StepRules(tuple(rule.spec() for rule in rules), trained)
+        def push(worker: ModelWorker) -> None:
+            worker.push(names, lent, rules, step_rules, buffers=buffers)
+            if broken:
+                raise worker.refused(broken)
+
         try:
-            self._transfer(None if broken else gradients, step_rules)
+            link.run("step", push, looked=True)
         finally:
-            self._edits = self._count_edits()
-        if broken:
-            self._member.count_refusal()
-            raise NonFiniteError(
-                f"the gradient of {broken!r} holds NaN or infinity, so nothing was sent; "
-                "skip this step, or lower the learning rate",
-                table=self._tables.main.name,
-                tensor=broken,
-            )
+            link.model.lend("grad", {})
+        # As after torch's own step, a backward pass through an older graph is then an error.
+        torch.autograd.graph.increment_version(tensors[name] for name in trained)
 
-    def _gradients(self, trained: Mapping[str, int]) -> Gradients | None:
+    def _gradients(
+        self, optimizer: Optimizer, trained: Mapping[str, int]
+    ) -> dict[str, Tensor] | None:
         """None if a GradScaler has found an overflow, which it leaves to a fused optimizer."""
-        if getattr(self._optimizer, "found_inf", None):
+        if getattr(optimizer, "found_inf", None):
             return None
         tensors = self._inventory.tensors
         found = {name: grad for name in trained if (grad := tensors[name].grad) is not None}
-        if (scale := getattr(self._optimizer, "grad_scale", None)) is not None:
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             for grad in found.values():
-                grad.div_(scale.to(grad.device))
-        return {name: grad.to_dense() for name, grad in found.items()}
+                local(grad).div_(scale.to(grad.device))
+        return {name: _plain(grad, tensors[name]) for name, grad in found.items()}
 
-    def _transfer(self, gradients: Gradients | None, rules: StepRules) -> None:
-        tables, main = self._tables, self._tables.main
-        steps = [table.gradient_step(gradients, rules) for table in tables.trained]
-        share = share_buffers(tables, self._inventory, in_step=main.mode.gathers)
+    def _names_of(self, optimizer: Optimizer) -> set[str] | None:
+        """Those whose tables it steps. The first takes any that only other workers train."""
+        if len(self._optimizers) == 1:
+            return None
+        if optimizer is not self._optimizers[0]:
+            return groups.owned(optimizer, self._inventory)
+        others = (groups.owned(each, self._inventory) for each in self._optimizers[1:])
+        return set(self._inventory.tensors).difference(*others)
 
-        async def step() -> None:
-            pulls = [queue() for queue in steps]
-            try:
-                await share()
-                await self._member.wait()
-            except asyncio.CancelledError:
-                for pull in pulls:
-                    pull.cancel()
-                raise
+    def _sits_out(self, optimizer: Optimizer) -> bool:
+        """Rounds take a worker back at the start of a whole step, so it skips the rest of one."""
+        if (standing := self._link.standing).absences != self._absences:
+            self._absences = standing.absences
+            self._to_skip = set(self._optimizers if standing.in_rounds else ())
+            self._turns.clear()
+        if optimizer is next(iter(self._stepped)):
+            self._to_skip.clear()
+        skips = optimizer in self._to_skip
+        self._to_skip.discard(optimizer)
+        return skips
 
-        self._call(step)
-        # As after torch's own step, a backward pass through an older graph is then an error.
-        torch.autograd.graph.increment_version(self._inventory.tensors[n] for n in tables.covered)
-
-    def _equip(self, rules: Sequence[Rule]) -> None:
-        """Have the servers compile what is new, such as a momentum that was 0 until now."""
-        for rule in {rule.live_state(): rule for rule in rules}.values():
-            for table in self._tables.trained:
-                if not table.is_equipped(rule):
-                    self._call(partial(table.equip, rule))
-
-    def _count_edits(self) -> dict[str, int]:
-        tensors = self._inventory.tensors
-        return {name: tensors[name]._version for name in self._tables.covered}
-
-    def _notice_edits(self) -> None:
-        tensors = self._inventory.tensors
-        for name, edits in self._edits.items():
-            if tensors[name]._version != edits and not self._warned:
-                self._warned = True
-                log.warning(
-                    "parameter %r was changed here, but not by the attached optimizer, so the job "
-                    "loses that; load weights before attach(), attach() any new optimizer, or "
-                    "follow a change with send_param() and wait()",
-                    name,
-                )
-
-    def _notice_rewind(self) -> None:
-        group, first, self._first_lr = self._optimizer.param_groups[0], self._first_lr, None
-        if "initial_lr" in group and group["lr"] == first:  # a scheduler adds that key
-            log.warning(
-                "this worker has resumed at version %d with lr %g; if its scheduler has started "
-                "over, step that forward by ps.version, since its rate applies to the whole job",
-                self._tables.main.version,
-                first,
+    def _notice_resets(self, optimizer: Optimizer) -> None:
+        state, stepped = self._states[optimizer], optimizer in self._stepped
+        if replaced := optimizer.state is not state:
+            self._states[optimizer] = WatchedState.install(optimizer)
+        if stepped and (state.cleared or (replaced and not optimizer.state)):
+            self._reset(optimizer)
+        elif stepped and (state.edited or replaced) and _has_state(optimizer):
+            self._warn(
+                "a part of optimizer.state was changed, but the servers have that state and keep "
+                "it; reset_optimizer() clears all of it"
             )
+        elif not stepped and _has_state(optimizer):
+            self._notice_new(optimizer)
+
+    def _notice_new(self, optimizer: Optimizer) -> None:
+        """With other workers, this one may only be recovering, and their state must stay."""
+        new = "new" if optimizer in self._neighbour.new_optimizers else None
+        if not self._link.any_rank("step", new):
+            return
+        if self._link.standing.workers == self._attachment.expected == 1:
+            self._reset(optimizer)
+        else:
+            self._warn(
+                "this optimizer is new, but goes on from the last one's state, which is on the "
+                "servers; to begin afresh, call reset_optimizer() after attach()"
+            )
+
+    def _notice_old_schedule(self, optimizer: Optimizer) -> None:
+        if optimizer in self._schedules or "initial_lr" not in optimizer.param_groups[0]:
+            return  # a scheduler adds that key
+        standing = self._link.standing
+        if self._first_lrs.pop(optimizer, None) == _lr(optimizer):
+            self._started_over.add(optimizer)
+            self._warn(
+                "this worker has resumed at version %d with lr %g; if its scheduler has started "
+                "over, give that to attach() as scheduler=, since its rate may apply to the job",
+                *(standing.version, _lr(optimizer)),
+            )
+
+
+def _lr(optimizer: Optimizer) -> float:
+    return float(optimizer.param_groups[0]["lr"])
+
+
+def _has_state(optimizer: Optimizer) -> bool:
+    return any(rule.live_state() for rule in groups.rules(optimizer))
+
+
+def _plain(gradient: Any, param: Any) -> Tensor:
+    if not is_sharded(gradient):
+        return as_reals(gradient.to_dense())
+    placed: Tensor = gradient.redistribute(placements=param.placements)
+    return placed

@@ -7,13 +7,13 @@ import pytest
 
 import aps
 from aps.clientside.models.table import StepRules
-from aps.clientside.models.tables import ModelTables
+from aps.clientside.models.tables import ModelTables, Origin
 from aps.clientside.options import Options
 from aps.clientside.participant import Participant
 from aps.spec.layout import Layout
 from tests.support.jobs import MOMENT, ones, zeros
 
-RULE = aps.SGD(lr=0.5)
+RULE, TRAINED = aps.SGD(lr=0.5), {"w": 0, "wide": 0}
 
 
 class Arrays:
@@ -49,7 +49,9 @@ class Adapter(Participant):
         self.model, self.tables = model, ModelTables(self._tables, model, check_finite=True)
 
     async def start(self):
-        await self._member.start(lambda session: self.tables.open(session, ["w", "wide"], RULE))
+        await self._member.start(
+            lambda session: self.tables.open(session, TRAINED, [RULE], Origin())
+        )
 
     async def step(self):
         gradients = {name: np.ones_like(array) for name, array in self.model.tensors.items()}

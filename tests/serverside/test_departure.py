@@ -8,12 +8,14 @@ import pytest
 
 import aps
 from aps.base.errors import ApsError
+from aps.clientside import control_link
 from aps.clientside.admin import stop_job
 from aps.serverside.backup.backup import Backup
 from aps.serverside.checkpoint import shardfile
 from tests.support.children import server_process
 from tests.support.jobs import BLOCK, eventually, ones, zeros
 from tests.support.members import backed_up, crash, cut_from_etcd, leave, reconnect
+from tests.support.saving import save
 
 SIZE = 20 * BLOCK
 
@@ -197,6 +199,29 @@ async def test_a_finished_job_that_cant_be_saved_lives_on_in_its_backup(
     with pytest.raises(aps.CheckpointError, match="No space left"):
         await leave(primary)
     assert (await backup.read(zeros(SIZE)) == 1).all()
+
+
+async def test_a_server_that_has_only_restored_exits_well_though_it_cant_save(
+    serve, tmp_path, monkeypatch
+):
+    async def leave_after_founding(*arguments, **options):
+        await found(*arguments, **options)
+        raise aps.UnavailableError("another server has gone")
+
+    await save(tmp_path, 1, servers=1)
+    job, found = await serve(checkpoint_dir=tmp_path), control_link.found
+    monkeypatch.setattr(control_link, "found", leave_after_founding)
+    with pytest.raises(aps.UnavailableError):
+        await job.join(zeros(1000))
+    fill_the_disk(monkeypatch)
+    [server] = job.servers
+
+    async def terminate():
+        server.stop()
+        await server.wait()
+
+    await job.on_servers(terminate())
+    assert server.store.tables
 
 
 async def test_a_closed_terminal_saves_the_job(family, serve, tmp_path, request):

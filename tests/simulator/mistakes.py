@@ -41,6 +41,16 @@ MISTAKES = {
         "block == cursor.block and ",
         "",
     ),
+    "a backup forgets how far the schedule has got": (
+        "store.image:impose",
+        "image.tallies, image.leading",
+        "image.tallies, None",
+    ),
+    "a reset leaves the rule's state": (
+        "store.dense:DenseShard.clear_state",
+        "if self.state else ()",
+        "if False else ()",
+    ),
     "a pull overtakes its own write": (
         "store.cursor:Cursor.passed",
         "> (sequence, block)",

@@ -33,6 +33,8 @@ class Scenario:
     barriers: bool
     controller: bool
     publisher: bool
+    reads_ahead: bool  # of the controller's orders, as a loader does
+    adapter: bool
     latency: float
     window: int  # bytes that a socket takes before it blocks
     evict_after: float
@@ -68,4 +70,6 @@ class Scenario:
             evict_after=30.0 if promise else random.choice([3.0, 10.0]),
             faults=(*faults, "jitter"),
             promise=promise,
+            reads_ahead=random.random() < 0.5,
+            adapter=random.random() < 0.25,
         )

@@ -1,11 +1,15 @@
 """The programs that run in a simulated job. Each is what a careful user would write."""
 
 import asyncio
+from functools import partial
 
 import numpy as np
 
 import aps
 from aps.base import runtime
+from aps.clientside.writes_and_reads import Write
+from aps.protocol import messages as m
+from aps.protocol.frames import GRAD
 from tests.simulator.ledger import WRITES, Violation
 
 BLOCKS = 6
@@ -86,12 +90,12 @@ class Worker(Program):
         }
 
     async def begin(self, client):
-        self.joined = True
+        self.joined, self.held = True, []
         self.orders = await client.controller(PLAN) if self.scenario.controller else None
 
     async def step(self, client):
-        order = self.orders and await self.orders.next()
-        if self.orders and not order:
+        order = self.orders and await self.next_order()
+        if self.orders and not order and await self.is_plan_over():
             self.world.require_plan_done(PLAN)
             self.orders = None
         if self.world.ledger.begun < WRITES - RESERVED or self.world.calm:
@@ -100,6 +104,17 @@ class Worker(Program):
             self.world.batches.update((order.epoch, batch) for batch in order.batches)
         if self.scenario.barriers and self.steps % 7 == 6:
             await self.meet(client)
+
+    async def next_order(self):
+        if not self.scenario.reads_ahead:
+            return await self.orders.next()
+        while len(self.held) < 2 and (order := await self.orders._take(len(self.held))):
+            self.held.append(order)
+        return self.held.pop(0) if self.held else None
+
+    async def is_plan_over(self):
+        """A worker that reads ahead is sent away, too, while another holds orders at a barrier."""
+        return not self.scenario.reads_ahead or (await self.orders.epoch())[0] == PLAN.epochs
 
     async def write(self, client):
         ledger = self.world.ledger
@@ -136,7 +151,7 @@ class Worker(Program):
     async def meet(self, client):
         self.barriers += 1
         if self.orders:  # or the others might wait for its batches, and it for them
-            await self.orders.done()
+            await (self.orders._keep(len(self.held)) if self.held else self.orders.done())
         await client.barrier()
         late = [w.name for w in self.world.workers if w.barriers < self.barriers and not w.finished]
         if late and self.scenario.promise == "no errors":
@@ -246,3 +261,49 @@ class Subscriber(Program):
         await client.snapshot()
         if self.param.min() != self.param.max() and not self.world.revived:
             raise Violation("guarantee 2: a snapshot is a mixture of two send_params")
+
+
+class Adapter(Program):
+    """It makes an adapter's own kinds of write, to a table with momentum. Each adds 1 or more."""
+
+    RULE, WILD = aps.SGD(lr=1, momentum=0.5), aps.SGD(lr=1000, momentum=0.5)
+
+    def client(self):
+        self.param, self.session = np.zeros(BLOCKS * WRITES, np.float32), None
+        options = {"optimizer": self.RULE, "consistency": aps.Sync(), **self.options()}
+        return aps.Client(self.param, self.param - 1, table="adapter", **options)
+
+    async def step(self, client):
+        table, chance = client._binding.live(), self.world.random.random()
+        has_pushed, self.session = self.session is table.session, None
+        await table.equip("push", self.RULE)
+        await self.finish(table, partial(table.pull, target=client._binding.param))
+        before, counted = self.param.copy(), await table.session.steps_in(table.id)
+        self.require((counted.of_rank or 0) <= before.min(), "counts a step that it lacks")
+        if cleared := chance < 0.3:
+            await table.clear_state()
+        behind = has_pushed and chance > 0.7
+        terms = m.Terms(
+            rules=((self.WILD if behind else self.RULE).spec(),),
+            groups=(0,),
+            rank=table.session.rank,
+            missed=10**6 * behind,
+            steps=int(before.min()) + 1,
+        )
+        write = Write(GRAD, client._binding.grad, True, terms)
+        await self.finish(table, partial(table.write, write=write, check_finite=False))
+        await self.finish(table, partial(table.pull, target=client._binding.param))
+        counted, moved = await table.session.steps_in(table.id), self.param - before
+        self.require(counted.of_rank == terms.steps, "has lost count of a step")
+        self.require(moved.max() < 3, "took the rate of a worker that is behind")
+        self.require(not cleared or np.allclose(moved, 1, atol=0.01), "kept its momentum")
+        self.session = table.session
+
+    async def finish(self, table, queue):
+        queue(operation := table.begin())
+        await operation
+
+    def require(self, holds, complaint):
+        """Once etcd has lost data, a shard may go back by itself."""
+        if not (holds or self.world.revived or self.world.etcd_forgot):
+            raise Violation(f"an adapter's table {complaint}")

@@ -48,6 +48,8 @@ class World:
                 workloads.Publisher(self, "learner"),
                 workloads.Subscriber(self, "actor"),
             )
+        if scenario.adapter:
+            self.programs.append(workloads.Adapter(self, "adapter"))
         first = 0 if scenario.rows else workloads.FIRST
         self.ledger = Ledger(workloads.BLOCKS, first, gathered=scenario.mode.gathers)
         self.batches = set()  # that workers have trained on

@@ -13,13 +13,6 @@ from tests.support.jobs import until_waiting
 from tests.support.models import Net, assert_same, loss_of, sgd, train
 
 
-@pytest.fixture
-async def job(serve, monkeypatch):
-    job = await serve(2)
-    monkeypatch.setenv("APS_ADDRESS", job.address)
-    return job
-
-
 async def together(work, seeds=(0, 1), **options):
     """Attach a `Net` per seed, in order of rank, and run `work(ps, model, optimizer)` for each."""
 

@@ -115,6 +115,13 @@ class KeyTables:
         assert table
         await table.equip("push", rule)
 
+    async def clear_state(self, key: Key) -> None:
+        known, session = self._known_key(key), self._member.live()
+        await session.opened()
+        await self._find(session, known, False, asyncio.Event())
+        assert known.handle.remote
+        await known.handle.remote.clear_state()
+
     async def settle(self) -> None:
         """Finish queued work, and wait for the rounds that it is part of."""
         await self._member.wait()

@@ -8,6 +8,7 @@ from aps.arrays.adopt import Sides
 from aps.arrays.buffer import Buffer
 from aps.clientside.binding import Binding
 from aps.clientside.models.model import Model
+from aps.clientside.snapshots import change_after
 from aps.clientside.table_set import TableSet
 from aps.clientside.writes_and_reads import Write
 from aps.coq import Operation
@@ -22,19 +23,21 @@ class StepRules(NamedTuple):
 
     specs: tuple[RuleSpec, ...]
     groups: Mapping[str, int]  # which of `specs` each trained tensor takes
+    missed: int = 0  # steps, by which the schedule that they are from is behind the job
+    yields: bool = False  # it may have started over
 
 
 class ModelTable(Binding):
     """A `Binding` whose `param` is some of a model's tensors.
 
     `ModelTables` makes and opens it, and adapters step it. It holds trained parameters of one
-    dtype, or else bytes that no rule touches. Its calls have two halves, as `Binding`'s do.
+    dtype, or else tensors that no rule touches. Its calls have two halves, as `Binding`'s do.
     """
 
     def __init__(
         self, tables: TableSet, declaration: m.Declaration, model: Model, check_finite: bool
     ) -> None:
-        self.name, self.trained = declaration.name, not declaration.layout.viewed
+        self.name, self.trained = declaration.name, not declaration.loose
         self._model = model
         self._sides: Sides = {}
         param = self._values(model.tensors, declaration.layout)
@@ -63,6 +66,10 @@ class ModelTable(Binding):
         """This table's share of `tensors`, which stand in for the model's."""
         return self._values(tensors, self.layout)
 
+    def spare(self) -> Buffer:
+        elsewhere = self._model.spare(self.names)
+        return self.values(elsewhere) if elsewhere else super().spare()
+
     def diverge(self) -> None:
         """Note that the model no longer holds what was last pulled."""
         self._latest.note_pulled(None)
@@ -73,6 +80,14 @@ class ModelTable(Binding):
     async def equip(self, rule: Rule) -> None:
         """Have the servers compile a rule that steps will bring."""
         await self._handle.equip(rule)
+
+    async def clear_state(self) -> None:
+        await change_after(table := self.live(), -1)  # an open round is queued work too
+        await table.clear_state()
+
+    async def count_steps(self) -> m.Steps:
+        await (table := self.live()).opened()
+        return await table.session.steps_in(table.id)
 
     def gradient_step(
         self,
@@ -87,8 +102,9 @@ class ModelTable(Binding):
         other workers' round go on. `seen` is the version that they were worked out from, if that
         is not the last one pulled.
         """
-        groups = tuple(rules.groups.get(name, 0) for name in self.names)
-        terms = m.Terms(rules=rules.specs, groups=groups, rank=self.member.rank or 0)
+        specs, places, missed, yields = rules
+        groups = tuple(places.get(name, 0) for name in self.names) if specs else ()
+        terms = self.terms(rules=specs, groups=groups, missed=missed, yields=yields)
         arrays = {name: (gradients or {}).get(name) for name in self.names}
         source = Buffer(arrays, "grad", self.name, self.layout, self._sides).marked()
         write = Write(GRAD, source, self._latest.paced, terms, refused=gradients is None, seen=seen)
@@ -110,6 +126,6 @@ class ModelTable(Binding):
         return operation
 
     def _values(self, tensors: Mapping[str, Any], layout: Layout) -> Buffer:
-        as_bytes = not self.trained
+        as_bytes = bool(layout.viewed)
         arrays = {n: self._model.array(tensors[n], as_bytes=as_bytes) for n in layout.names}
         return Buffer(arrays, "param", self.name, layout, self._sides).marked()

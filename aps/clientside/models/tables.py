@@ -1,9 +1,10 @@
 """How a model lies in a job's tables. With `table="params"`, they are:
 
-params, params/1, …   the trained parameters. There is one table per dtype, and one more whenever
-                      parameters are unfrozen.
+params, params/1, …   the trained parameters. There is one table for each dtype of each optimizer,
+                      and one more whenever parameters are unfrozen.
 params/frozen         the other parameters, as bytes. No step moves them, and they have no state.
 params/buffers        the persistent buffers, as bytes.
+params/statistics     under `Averaging`, the buffers that are averaged.
 
 Where nothing is trained, `params` holds everything as bytes, so that one snapshot covers it all.
 The first worker decides, and the others look. Of two tables with one tensor, the later counts.
@@ -12,11 +13,13 @@ The first worker decides, and the others look. Of two tables with one tensor, th
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from aps.base.errors import EvictedError, StoppedError
+from aps.base.loops import patience
 from aps.clientside.binding import Work
 from aps.clientside.models.model import Model, require_same_tensors
 from aps.clientside.models.table import ModelTable
@@ -26,6 +29,11 @@ from aps.clientside.table_set import TableSet
 from aps.protocol import messages as m
 from aps.spec.rules import Optimizer, patterns
 
+log = logging.getLogger("aps")
+
+Origin = m.Origin
+Trained = Mapping[str, int]  # the tensors that steps change, each with the number of its rule
+
 
 class ModelTables:
     """Finds or makes the tables that hold a model, and keeps them bound to its tensors.
@@ -34,14 +42,16 @@ class ModelTables:
     holds it. The coroutines run on the client's loop, while the caller's thread waits for them.
     """
 
-    def __init__(self, tables: TableSet, model: Model, check_finite: bool) -> None:
-        self.check_finite = check_finite
+    def __init__(
+        self, tables: TableSet, model: Model, check_finite: bool, *, averaging: bool = False
+    ) -> None:
+        self.model, self.member, self.check_finite = model, tables.member, check_finite
         self.trained: list[ModelTable] = []
         self.covered: dict[str, None] = {}  # the tensors of those, in order
-        self._set, self._member, self._model = tables, tables.member, model
+        self._set, self._averaging = tables, averaging
         self._opened: dict[str, ModelTable] = {}  # by name, oldest first
-        self._root = self._member.options.group
-        self._rules: m.Patterns | None = None  # for the trained tables
+        self._root = self.member.options.group
+        self._rules: Sequence[m.Patterns | None] = ()  # for the trained tables
 
     def __iter__(self) -> Iterator[ModelTable]:
         return iter(self._opened.values())
@@ -52,13 +62,14 @@ class ModelTables:
         return self.trained[0] if self.trained else self._opened[self._root]
 
     @property
-    def buffers(self) -> ModelTable | None:
-        return self._opened.get(f"{self._root}/buffers")
+    def buffers(self) -> list[ModelTable]:
+        names = f"{self._root}/buffers", f"{self._root}/statistics"
+        return [self._opened[name] for name in names if name in self._opened]
 
     def refresh(self) -> None:
         """Follow tensors that have moved. Call it on the caller's thread, before any transfer."""
-        self._member.running()
-        if self._model.look_again():
+        self.member.running()
+        if self.model.look_again():
             self._bind()
 
     def newer(self, version: int) -> Work[int | None]:
@@ -68,7 +79,7 @@ class ModelTables:
         async def newer_or_trained() -> int | None:
             """A worker that begins to train a published model makes another table for that."""
             with contextlib.suppress(EvictedError, StoppedError):
-                while self._member.connected and not await self._changes_soon(version):
+                while self.member.connected and not await self._changes_soon(version):
                     await self.extend()
                     if self.trained:
                         return await self.main.snapshot()()
@@ -77,13 +88,21 @@ class ModelTables:
         return newer if self.trained else newer_or_trained
 
     async def open(
-        self, session: Session, trained: Collection[str], rule: Optimizer | None
+        self,
+        session: Session,
+        trained: Trained,
+        rules: Sequence[Optimizer | None],
+        origin: Origin,
     ) -> None:
-        """Take the job's model, or give it this one. `rule` is for the `trained` tensors."""
+        """Take the job's model, or give it this one."""
         self._opened, self.trained, self.covered = {}, [], {}
-        options = self._member.options
-        self._rules = patterns(rule, options.workers)
-        if not await self._set.describe(session, self._root, patient=options.readonly):
+        options = self.member.options
+        self._rules = [patterns(rule, options.workers) for rule in rules]
+        found = await self._set.describe(session, self._root, patient=options.readonly)
+        if not found and options.rank and options.workers > 1:
+            found = await self._wait_for_rank_0(session)
+            origin = replace(origin, without_rank_0=True)
+        if not found:
             # Whoever initialises the root makes the rest first, so nobody finds half a model.
             root, *others = self._first_tables(trained)
 
@@ -91,16 +110,30 @@ class ModelTables:
                 for table in others:
                     await self._open(session, table)
 
-            await self._open(session, replace(root, aliases=self._model.aliases), make_others)
+            root = replace(root, aliases=self.model.aliases, origin=origin)
+            await self._open(session, root, make_others)
         await self.extend(trained, session)
 
-    async def extend(self, trained: Collection[str] = (), session: Session | None = None) -> None:
+    async def extend(self, trained: Trained | None = None, session: Session | None = None) -> None:
         """Pull the tables that other workers have made, and make any that `trained` still needs."""
-        session = session or self._member.live()
+        session, trained = session or self.member.live(), trained or {}
         await session.opened()
-        await self._discover(session)
+        await self._discover(session, trained)
         for table in list(self._missing_tables(trained, await session.rounds_passed())):
             await self._open(session, table)
+
+    async def _wait_for_rank_0(self, session: Session) -> m.Attached | None:
+        """Many scripts load their weights on that rank alone, so it is the last to come."""
+        options = self.member.options
+        with contextlib.suppress(TimeoutError):
+            async with patience(options.timeout):
+                return await self._set.describe(session, self._root, patient=True)
+        log.warning(
+            "rank 0 has not made table %r in %g s, so another rank's weights begin the job; "
+            "if only rank 0 loads the weights, give attach() a longer timeout=",
+            *(self._root, options.timeout),
+        )
+        return None
 
     async def _changes_soon(self, version: int) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -109,43 +142,58 @@ class ModelTables:
             return True
         return False
 
-    async def _discover(self, session: Session) -> None:
+    async def _discover(self, session: Session, trained: Trained) -> None:
         root, found = self._root, dict[str, m.Attached]()
         for name in self._unopened():
             if not (attached := await self._set.describe(session, name)):
                 break
             found[name] = attached
-        for name in f"{root}/frozen", f"{root}/buffers":
+        untrained = f"{root}/frozen", f"{root}/buffers", f"{root}/statistics"
+        for name in untrained:
             if name not in self._opened and (attached := await self._set.describe(session, name)):
                 found[name] = attached
         layouts = [table.layout for table in self] + [each.layout for each in found.values()]
-        require_same_tensors(self._model, layouts, root)
+        require_same_tensors(self.model, layouts, root)
         for name in sorted(found, key=lambda name: found[name].table):
             layout = found[name].layout
-            rules = None if layout.viewed else self._rules
-            await self._open(session, m.Declaration(name, layout, rules))
+            loose = bool(layout.viewed) or name in untrained
+            rules = None if loose else self._rules_of(layout.names, trained)
+            await self._open(session, m.Declaration(name, layout, rules, loose=loose))
 
-    def _first_tables(self, trained: Collection[str]) -> Iterator[m.Declaration]:
-        model = self._model
+    def _rules_of(self, names: Sequence[str], trained: Trained) -> m.Patterns | None:
+        if len(self._rules) == 1:
+            return self._rules[0]
+        return next((self._rules[trained[name]] for name in names if name in trained), None)
+
+    def _first_tables(self, trained: Trained) -> Iterator[m.Declaration]:
+        model = self.model
         if not trained:
             yield m.Declaration(self._root, model.byte_layout(model.tensors), loose=True)
             return
         yield from self._missing_tables(trained, 0)
-        if frozen := [n for n in model.tensors if n not in {*trained, *model.buffers}]:
+        placed = {*trained, *model.buffers}
+        if frozen := [name for name in model.tensors if name not in placed]:
             yield m.Declaration(f"{self._root}/frozen", model.byte_layout(frozen), loose=True)
 
-    def _missing_tables(
-        self, trained: Collection[str], first_round: int
-    ) -> Iterator[m.Declaration]:
-        model, by_dtype = self._model, dict[str, list[str]]()
-        for name in model.tensors:
-            if name in trained and name not in self.covered:
-                by_dtype.setdefault(model.dtype(name), []).append(name)
-        for names, name in zip(by_dtype.values(), self._unopened(), strict=False):
-            yield m.Declaration(name, model.layout(names), self._rules, first_round=first_round)
-        if trained and model.buffers and not self.buffers:
-            name, layout = f"{self._root}/buffers", model.byte_layout(model.buffers)
-            yield m.Declaration(name, layout, first_round=first_round, loose=True)
+    def _missing_tables(self, trained: Trained, first_round: int) -> Iterator[m.Declaration]:
+        model, kinds = self.model, dict[tuple[int, str], list[str]]()
+        uncovered = [name for name in model.tensors if name in trained and name not in self.covered]
+        for name in sorted(uncovered, key=trained.__getitem__):
+            kinds.setdefault((trained[name], model.dtype(name)), []).append(name)
+        for names, name in zip(kinds.values(), self._unopened(), strict=False):
+            rules = self._rules_of(names, trained)
+            yield m.Declaration(name, model.layout(names), rules, first_round=first_round)
+        averaged = list(model.statistics) if self._averaging else []
+        for name, names, layout in (
+            (
+                "buffers",
+                [name for name in model.buffers if name not in averaged],
+                model.byte_layout,
+            ),
+            ("statistics", averaged, model.layout),
+        ):
+            if trained and names and (name := f"{self._root}/{name}") not in self._opened:
+                yield m.Declaration(name, layout(names), first_round=first_round, loose=True)
 
     def _unopened(self) -> Iterator[str]:
         numbered = (f"{self._root}/{number}" for number in itertools.count(1))
@@ -156,7 +204,7 @@ class ModelTables:
     async def _open(
         self, session: Session, declaration: m.Declaration, before_ready: Work[None] | None = None
     ) -> None:
-        new = ModelTable(self._set, declaration, self._model, self.check_finite)
+        new = ModelTable(self._set, declaration, self.model, self.check_finite)
         await new.open(session, before_ready)
         tables = sorted([*self, new], key=lambda table: table.number)
         self._opened = {table.name: table for table in tables}

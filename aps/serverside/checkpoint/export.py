@@ -1,28 +1,35 @@
-"""A checkpoint's tensors under their own names, as one safetensors file."""
+"""A checkpoint's tensors under their own names, as one safetensors file. It streams."""
 
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from aps.base.errors import CheckpointError, UsageError
+from aps.serverside.checkpoint import selection
 from aps.serverside.checkpoint.folder import NAME, Folder
 from aps.serverside.checkpoint.manifest import Manifest
-from aps.serverside.checkpoint.shardfile import FileReader
-from aps.spec.layout import ANCHOR, HALVES, numpy_dtype
+from aps.serverside.checkpoint.shardfile import CHUNK, FileReader, header
 
 log = logging.getLogger("aps")
 
+MAPPED_BYTES = 64 * 2**20
 PART = re.compile(r"manifest\.json|shard-\d+-of-\d+\.safetensors")
 
 
-def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
+def export(
+    source: Path,
+    target: Path,
+    group: str | None,
+    patterns: Sequence[str] = (),
+    *,
+    trained: bool = False,
+) -> tuple[int, int]:
     """`source` is a folder of checkpoints, or one of them. Return its number and its tensors'."""
     if not target.expanduser().parent.is_dir():
         raise UsageError(f"there is no folder {target.parent}; make it, or choose another file")
@@ -38,19 +45,12 @@ def export(source: Path, target: Path, group: str | None) -> tuple[int, int]:
     if flaw := _flaw(found, group):
         log.warning("in checkpoint %d, %s", found.number, flaw)
         found = found if match else _earlier_sound(folder, found, group)
-    tensors = _gather(folder, found, group)
-    partial = (target := target.expanduser()).parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        partial.touch()
-        mode = partial.stat().st_mode  # the umask's, where safetensors would leave 0600
-        safetensors.numpy.save_file(tensors, partial, {"format": "pt"})  # as transformers expects
-        partial.chmod(mode)
-        partial.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"can't write {target} ({error}); choose another file") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
+    tensors, config = selection.choose(found, group, patterns, trained=trained), None
+    if (target := target.expanduser()).name == selection.PEFT_WEIGHTS:
+        tensors, config = selection.as_peft_adapter(found, tensors)
+    _write(target, tensors, ShardFiles(folder, found))
+    if config and not (beside := target.with_name(selection.PEFT_CONFIG)).exists():
+        beside.write_text(config)
     return found.number, len(tensors)
 
 
@@ -70,48 +70,62 @@ def _earlier_sound(folder: Folder, newest: Manifest, group: str | None) -> Manif
     return found
 
 
-def _gather(folder: Folder, found: Manifest, group: str | None) -> dict[str, NDArray[Any]]:
-    groups = sorted({each.table.group for each in found.tables})
-    if group not in (None, *groups):
-        raise UsageError(
-            f"checkpoint {found.number} has no table {group!r}, only {groups}", table=group
-        )
-    readers = [FileReader(folder.verify(found, file)) for file in found.files]
-    chosen = [(n, t.table) for n, t in enumerate(found.tables) if group in (None, t.table.group)]
-    tensors, owners = dict[str, NDArray[Any]](), dict[str, str]()
-    for number, table in chosen:  # of a model's two tables with one tensor, the later counts
-        for name, values in _tensors(readers, found, number):
-            if owners.setdefault(name, table.group) != table.group:
-                raise UsageError(
-                    f"several of {groups} have a tensor {name!r}; pick one with --table",
-                    tensor=name,
-                )
-            tensors[name] = values
-    for _, table in chosen:
-        tensors |= {
-            alias: tensors[name] for alias, name in table.aliases.items() if name in tensors
-        }
-    if "__metadata__" in tensors:
-        raise UsageError("safetensors can't hold a tensor named '__metadata__'; rename it")
-    return tensors
+class ShardFiles:
+    """Reads a checkpoint's values a chunk at a time, whichever servers' files they are in."""
+
+    def __init__(self, folder: Folder, found: Manifest) -> None:
+        self._found, self._paths = found, [folder.verify(found, file) for file in found.files]
+        self._readers: dict[int, FileReader] = {}
+        self._mapped = 0
+
+    def chunks(self, tensor: selection.Exported) -> Iterator[NDArray[Any]]:
+        layout = self._found.tables[tensor.table].table.layout
+        start, stop = layout.offsets[tensor.place : tensor.place + 2]
+        stride = max(CHUNK // layout.master.itemsize // layout.width, 1) * layout.width
+        for first in range(start, stop, stride):
+            values = np.empty(min(stride, stop - first), layout.element)
+            (self._fill_rows if layout.by_row else self._fill)(tensor.table, first, values)
+            yield values
+
+    def _fill(self, table: int, start: int, values: NDArray[Any]) -> None:
+        for server, part in enumerate(self._found.parts(self._found.tables[table])):
+            first, last = max(start, part.offset), min(start + values.size, sum(part))
+            if first < last:
+                theirs = self._read(server, table, first - part.offset, last - part.offset)
+                values[first - start : last - start] = theirs
+
+    def _fill_rows(self, table: int, start: int, values: NDArray[Any]) -> None:
+        width, servers = self._found.tables[table].table.layout.width, len(self._paths)
+        rows = values.reshape(-1, width)
+        for skip in range(min(servers, len(rows))):
+            (place, server), theirs = divmod(start // width + skip, servers), rows[skip::servers]
+            read = self._read(server, table, place * width, place * width + theirs.size)
+            theirs[...] = read.reshape(theirs.shape)
+
+    def _read(self, server: int, table: int, start: int, stop: int) -> NDArray[Any]:
+        if self._mapped > MAPPED_BYTES:  # a reader keeps in memory whatever it has read
+            self._readers, self._mapped = {}, 0
+        if server not in self._readers:
+            self._readers[server] = FileReader(self._paths[server])
+        layout = self._found.tables[table].table.layout
+        values = self._readers[server].read(table, 0, layout, start, stop)
+        self._mapped += values.nbytes
+        return values
 
 
-def _tensors(
-    readers: list[FileReader], found: Manifest, table: int
-) -> Iterator[tuple[str, NDArray[Any]]]:
-    layout, parts = found.tables[table].table.layout, found.parts(found.tables[table])
-    flat = np.empty(layout.size, layout.element)
-    for server, (reader, part) in enumerate(zip(readers, parts, strict=True)):
-        theirs = flat[part.offset :][: part.size]
-        if layout.by_row:
-            theirs = flat.reshape(-1, layout.width)[server :: len(parts)]
-        if part.size:
-            theirs[...] = reader.read(table, 0, layout, 0, part.size).reshape(theirs.shape)
-    for index, (name, shape) in enumerate(zip(layout.names, layout.shapes, strict=True)):
-        values = flat[layout.offsets[index] : layout.offsets[index + 1]]
-        if layout.viewed:
-            dtype = layout.viewed[index]
-            values = values.view(numpy_dtype(dtype) if dtype in HALVES else dtype)
-            shape = shape[:-1]
-        if not name.endswith(ANCHOR):
-            yield name, values.reshape(shape)
+def _write(target: Path, tensors: Mapping[str, selection.Exported], files: ShardFiles) -> None:
+    # The widest come first, so that every tensor is aligned.
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    contents = {name: (tensor.dtype, tensor.shape) for name, tensor in ordered.items()}
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with partial.open("wb") as file:
+            file.write(header(contents, {"format": "pt"}))  # as transformers expects
+            for tensor in ordered.values():
+                file.writelines(chunk.view(np.uint8).data for chunk in files.chunks(tensor))
+        partial.replace(target)
+    except OSError as error:
+        raise UsageError(f"can't write {target} ({error}); choose another file") from None
+    finally:
+        if partial.exists():
+            partial.unlink()

@@ -200,7 +200,12 @@ class Saver:
     ) -> None:
         numbered = zip(self._hold.tables, self._tables, strict=True)
         tables = [
-            replace(table, version=commit.versions[number], flaws=commit.flaws.get(number, ()))
+            replace(
+                table,
+                version=commit.versions[number],
+                flaws=commit.flaws.get(number, ()),
+                steps=commit.steps.get(number),
+            )
             for number, table in numbered
         ]
         contents = tables, self._defaults, self._hold.plans, commit.files

@@ -24,18 +24,18 @@ from aps.shards import Shard
 from aps.spec.layout import Layout
 
 CHUNK = 4 * 2**20
+CODES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 
 Contents = Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
-def header(contents: Contents) -> bytes:
+def header(contents: Contents, metadata: Mapping[str, str] | None = None) -> bytes:
     """The library's own writer wants every array in memory at once."""
-    entries, at = {}, 0
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    at = 0
     for name, (dtype, shape) in contents.items():
-        code, end = (
-            f"{dtype.kind.upper()}{8 * dtype.itemsize}",
-            at + math.prod(shape) * dtype.itemsize,
-        )
+        code = CODES.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
+        end = at + math.prod(shape) * dtype.itemsize
         entries[name], at = {"dtype": code, "shape": shape, "data_offsets": (at, end)}, end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)

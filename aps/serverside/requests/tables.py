@@ -18,6 +18,7 @@ from aps.store.store import Needs
 
 # A message, or work that will give one, or None if the answer is sent some other way
 Answer = m.Message | Coroutine[Any, Any, m.Message] | None
+ASKED = m.Prepare | m.Fill | m.Places | m.Furthest | m.Watch | m.CountSteps
 
 
 class TableRequests:
@@ -27,14 +28,14 @@ class TableRequests:
 
     def takes(self, body: m.Message) -> bool:
         trial = isinstance(body, m.Change) and body.trial
-        return trial or isinstance(body, m.Prepare | m.Fill | m.Places | m.Furthest | m.Watch)
+        return trial or isinstance(body, ASKED)
 
     def answer(self, session: int, number: int, body: m.Message) -> Answer:
         store = self._store
         match body:
             case m.Prepare():
                 return self._compile(store.check(body.table))
-            case m.Configure() | m.Default() | m.Equip():
+            case m.Configure() | m.Default() | m.Equip() | m.ClearState():
                 return self._compile(store.check(body))
             case m.Fill():
                 return self._fill(store.table(body.table).shard)
@@ -43,6 +44,9 @@ class TableRequests:
                 return m.Places(store.rounds_passed(session))
             case m.Furthest():
                 return m.Furthest(store.round_index.furthest(session))
+            case m.CountSteps():
+                table = store.table(body.table)
+                return table.steps_of(body.rank) if table.shard.blocks else m.Done()
             case m.Watch():
                 if session not in store.sessions:
                     raise evicted()

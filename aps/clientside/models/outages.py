@@ -1,0 +1,167 @@
+"""To an adapter, an outage is a pause: it logs one line, joins again, and goes on."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from aps.base import limits, loops
+from aps.base.errors import ApsError, StoppedError, UnavailableError, fields, is_outage
+from aps.clientside.binding import Call
+from aps.clientside.models.tables import ModelTables
+from aps.clientside.session import Session
+from aps.protocol import messages as m
+
+log = logging.getLogger("aps")
+
+RECONNECT_SECONDS = 600.0
+TIMEOUT_SECONDS = 30.0  # a client's default
+LEAST_SECONDS = 2.0  # for a try to have a chance
+PAUSE_SECONDS = 0.1
+
+T = TypeVar("T")
+
+
+def patience_of(reconnect: float | None, options: dict[str, Any]) -> float:
+    """`attach`'s `reconnect`, in seconds. A short one shortens the `timeout` in `options` too."""
+    if reconnect is None:
+        return 0.0 if "timeout" in options else RECONNECT_SECONDS
+    if (seconds := limits.real("reconnect", reconnect)) != float("inf"):
+        limits.number("reconnect", seconds, 0)
+    if seconds:
+        options.setdefault("timeout", min(max(seconds, LEAST_SECONDS), TIMEOUT_SECONDS))
+    return seconds
+
+
+class Return(NamedTuple):
+    """What a worker finds when it is back."""
+
+    session: Session
+    steps: m.Steps  # of the main table
+    interrupted: bool  # some of its work failed, and may be partly applied
+    restored: bool  # the job has gone back to a checkpoint
+
+
+class Outages:
+    """Keeps a `ModelWorker` in its job, for up to `patience` seconds of each outage.
+
+    Its methods run on the caller's thread, while a task on the loop does the trying. After each
+    outage, and before anything else is sent, `on_return` is called on the caller's thread. With no
+    patience, errors are raised, and the next call makes one try.
+    """
+
+    def __init__(
+        self, tables: ModelTables, call: Call, patience: float, on_return: Callable[[Return], None]
+    ) -> None:
+        self._tables, self._member, self._call = tables, tables.member, call
+        self._patience, self._on_return = patience, on_return
+        self._session = self._member.session  # the last that the worker has caught up in
+        self._failure: UnavailableError | None = None  # of a call, since then
+        self._interrupted = False
+        self._trying: asyncio.Task[Return | ApsError] | None = None
+        self._reported: ApsError | None = None
+
+    @property
+    def _absent(self) -> bool:
+        return self._session.over or self._failure is not None
+
+    def is_cut_off(self) -> bool:
+        """Would a call have to wait? It never blocks, but it does begin the trying."""
+        if not self._patience:
+            return False
+        if not self._absent:
+            return not self._session.reachable
+        return not self._begin().done()
+
+    def sit_out(self) -> None:
+        """Until the worker is in its job."""
+        while self._absent:
+            outcome = self._call(partial(_outcome, self._begin()))
+            self._trying = None
+            if isinstance(outcome, ApsError):
+                raise outcome
+            self._session, self._failure, self._interrupted = outcome.session, None, False
+            try:
+                self._on_return(outcome)
+            except UnavailableError as error:
+                self._note(error)
+
+    def once(self, write: Callable[[], object]) -> None:
+        """A write that an outage interrupts is not made again, since a part may be applied."""
+        try:
+            write()
+        except UnavailableError as error:
+            self._note(error)
+            self.sit_out()
+
+    def repeating(self, action: Callable[[], T]) -> T:
+        """For what is safe to do twice."""
+        while True:
+            self.sit_out()
+            try:
+                return action()
+            except UnavailableError as error:
+                self._note(error, interrupted=False)
+
+    def _note(self, error: UnavailableError, *, interrupted: bool = True) -> None:
+        if not (self._patience and is_outage(error)):
+            self._reported = error
+            raise error
+        self._failure, self._interrupted = error, self._interrupted or interrupted
+
+    def _begin(self) -> "asyncio.Task[Return | ApsError]":
+        if not self._trying:
+            cause = self._session.ending or self._failure
+            assert cause
+            if self._patience and isinstance(cause, StoppedError) and cause is not self._reported:
+                self._note(cause)
+            if self._patience:
+                log.warning(
+                    "%s is out of its job, and tries to join again for up to %g s. A step that "
+                    "was under way is not sent again. The cause: %s",
+                    *(self._member.options.name, self._patience, cause),
+                )
+
+            async def begin() -> "asyncio.Task[Return | ApsError]":
+                return asyncio.create_task(self._try(cause))
+
+            self._trying = self._call(begin)
+        return self._trying
+
+    async def _try(self, cause: ApsError) -> Return | ApsError:
+        """It gives its failure as a result, since nobody may be left to ask for it."""
+        self._session.end(cause)
+        left = max(self._patience - self._session.trouble, LEAST_SECONDS)
+        try:
+            if not self._patience:
+                return await self._rejoin()
+            async with loops.patience(left):
+                while True:
+                    try:
+                        return await self._rejoin()
+                    except UnavailableError as error:
+                        if not is_outage(cause := error):
+                            raise
+                    await asyncio.sleep(PAUSE_SECONDS)
+        except TimeoutError:
+            text = f"{cause}. This worker has tried for reconnect={self._patience:g} s"
+            self._member.session.end(failure := UnavailableError(text, **fields(cause)))
+            return failure
+        except ApsError as error:
+            return error
+
+    async def _rejoin(self) -> Return:
+        try:
+            await self._member.wait()
+        except UnavailableError as error:
+            self._note(error)
+        session = self._member.live()
+        await session.opened()
+        await loops.everyone(table.live().opened() for table in self._tables)
+        steps = await self._tables.main.count_steps()
+        return Return(session, steps, self._interrupted, session.job != self._session.job)
+
+
+async def _outcome(trying: "asyncio.Task[T]") -> T:
+    return await asyncio.shield(trying)  # Ctrl-C ends only the wait

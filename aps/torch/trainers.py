@@ -1,0 +1,110 @@
+"""What the callbacks for Hugging Face's `Trainer` and for Lightning share.
+
+A trainer has checkpoints of its own, and so its own idea of the step that it resumes at. The
+weights are the job's, so the job's step counts. A trainer that is a little behind goes over the
+missing batches without updating, which keeps its data order and its random numbers. Any other is
+moved straight to the job's step.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch import distributed, nn
+
+from aps.base.errors import UsageError
+from aps.torch import attach, groups, schedules
+
+log = logging.getLogger("aps")
+
+MOST_REPLAYED = 200  # steps. Under Sync, the other workers wait meanwhile.
+GIVEN_BY_TRAINER = "model", "optimizer", "scheduler"
+
+
+def checked(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options.keys() & GIVEN_BY_TRAINER:
+        raise UsageError(f"the callback takes the trainer's own {name}; leave out {name}=")
+    return options
+
+
+class Run:
+    """One call of a trainer's `train` or `fit`. `step` is where the trainer is to go on from."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        schedulers: Sequence[Any],
+        steps: tuple[int, float],
+        options: dict[str, Any],
+    ) -> None:
+        """`steps` has the trainer's own step, and its last."""
+        (step, self._last), optimizers = steps, groups.listed(list(optimizers))
+        counting = [
+            each for each in schedulers if schedules.counts_steps(schedules.unwrapped(each))
+        ]
+        self._schedules = list(schedules.by_optimizer(counting, optimizers).values())
+        if distributed.is_initialized() and distributed.get_world_size() > 1:
+            options = {"group": distributed.group.WORLD, **options}
+        self.client = attach(model, optimizers, _first_step=step, **options)
+        self.step, done = step, self.client.steps_done
+        self._absences, self._met = 0, False
+        if step and not self.client.version and self.client._participant.on_servers:
+            log.warning(
+                "the trainer resumes at step %d in a new job, so its optimizer's state, which was "
+                "on the servers, begins afresh; to keep it, start the job with --checkpoint-dir",
+                step,
+            )
+        if done >= self._last:
+            log.warning(
+                "the job has taken %d steps already, so the trainer has none left; for a new run, "
+                "use another table=",
+                done,
+            )
+        if not step <= done <= step + MOST_REPLAYED or done >= self._last:
+            self._move_to(int(min(done, self._last - 1)))
+
+    @property
+    def is_at_end(self) -> bool:
+        return self.step >= self._last
+
+    def before_step(self) -> None:
+        assert self.client._hooks
+        self.client._hooks.paused = self.step < self.client.steps_done
+
+    def after_step(self) -> int:
+        """Returns how far the trainer must move, if the worker has been away."""
+        self.step += 1
+        counted, standing = self.step, self.client._link.standing
+        if standing.absences != self._absences:
+            self._absences = standing.absences
+            self._move_to(int(min(standing.steps_done, self._last)))
+        return self.step - counted
+
+    def save(self) -> None:
+        """The trainer has saved, so the job does too, and will never be behind that checkpoint."""
+        if self.client._link.standing.saves:
+            self.client.checkpoint()
+            self.client.wait()
+
+    def meet(self) -> None:
+        """Wait for the other workers to end, so that the trainer has the job's last weights."""
+        if not self._met:
+            self._met = True
+            self.client.barrier()
+
+    def finish(self, *, keep_weights: bool = False) -> None:
+        """With `keep_weights`, the trainer may have loaded others on purpose, and they stay."""
+        with self.client:
+            if keep_weights:
+                self.client._edits.clear()
+            else:
+                self.meet()
+
+    def abandon(self, error: BaseException) -> None:
+        self.client.__exit__(type(error), error, None)
+
+    def _move_to(self, step: int) -> None:
+        for schedule in self._schedules:
+            schedule.move_to(schedule.position + step - self.step)
+        self.step = step

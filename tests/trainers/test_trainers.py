@@ -1,0 +1,37 @@
+"""A trainer with the callback ends where it would alone, even if it is killed on the way."""
+
+import shutil
+import signal
+import subprocess
+
+import pytest
+import torch
+
+import aps
+from aps.base.processes import python
+from aps.serverside.checkpoint.folder import Folder
+
+pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize("kind", ["transformers", "lightning"])
+def test_a_killed_run_takes_40_updates_on_the_same_schedule(kind, tmp_path, monkeypatch):
+    def run(folder, *arguments, status=0):
+        (folder := tmp_path / folder).mkdir(exist_ok=True)
+        command = python("tests.trainers.programs", kind, folder, *arguments)
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == status, result.stderr
+        assert "attach()" not in result.stderr
+        return not status and torch.load(folder / "result.pt")
+
+    def in_job(*arguments, **outcome):
+        with aps.LocalCluster(checkpoint_dir=tmp_path / "job") as cluster:
+            monkeypatch.setenv("APS_ADDRESS", cluster.address)
+            return run("worker", *arguments, **outcome)
+
+    reference = run("alone", "alone")
+    in_job("17", status=-signal.SIGKILL)  # 7 steps past the trainer's checkpoint
+    torch.testing.assert_close(in_job(), reference)
+    shutil.rmtree(tmp_path / "worker")  # a trainer with no checkpoint has nothing left to do
+    torch.testing.assert_close(in_job(), reference)
+    assert (reference[0], Folder(tmp_path / "job").newest(whole=True).tables[0].version) == (40, 40)
