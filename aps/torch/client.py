@@ -256,7 +256,7 @@ class AttachedClient(blocking.Client):
 
     def _pause(self) -> bool:
         edited = bool(self._hooks and self._hooks.pause_for_call())
-        if self._on_pause:
+        if self._on_pause and not self._link.run("barrier", lambda worker: worker.given_up):
             self._link.run("barrier", lambda worker: worker.flush(edited=edited))
             for report_progress in self._on_pause:
                 report_progress()

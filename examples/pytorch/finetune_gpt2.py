@@ -5,6 +5,7 @@ aps run --servers 2 --workers 2 -- python examples/pytorch/finetune_gpt2.py READ
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 import transformers
 
-import aps.torch
+import aps.transformers
 
 LENGTH = 64  # tokens per sample
 
@@ -31,30 +32,28 @@ samples = [{"input_ids": ids, "labels": ids} for ids in tokens.unfold(0, LENGTH,
 held_out, training = samples[::10], [s for number, s in enumerate(samples) if number % 10]
 
 model = transformers.AutoModelForCausalLM.from_pretrained(args.model)
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+rank, workers = int(os.environ.get("APS_RANK", 0)), int(os.environ.get("APS_WORKERS", 1))
 
-with aps.torch.attach(model, optimizer) as ps, tempfile.TemporaryDirectory() as scratch:
+with tempfile.TemporaryDirectory() as scratch:
     trainer = transformers.Trainer(
         model,
         transformers.TrainingArguments(
             scratch,
             max_steps=args.steps,
+            learning_rate=1e-4,
             per_device_train_batch_size=2,
             logging_steps=10,
             save_strategy="no",
             disable_tqdm=True,
             dataloader_pin_memory=False,
         ),
-        train_dataset=training[ps.rank :: ps.num_workers],
+        train_dataset=training[rank::workers],
         eval_dataset=held_out,
-        optimizers=(optimizer, None),  # the Trainer adds its scheduler, and clips as usual
+        callbacks=[aps.transformers.Callback()],
     )
-    before = ps.rank == 0 and trainer.evaluate()["eval_loss"]
-    ps.barrier()
+    before = rank == 0 and trainer.evaluate()["eval_loss"]
     trainer.train()
-    ps.barrier()
-    if ps.rank == 0:
-        ps.snapshot()
+    if rank == 0:
         print(f"held-out loss went from {before:.3f} to {trainer.evaluate()['eval_loss']:.3f}")
         if args.save:
             model.save_pretrained(args.save)

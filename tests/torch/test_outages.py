@@ -148,12 +148,15 @@ async def test_a_worker_gives_up_after_reconnect_seconds_and_may_try_again(link)
     assert walker.place == 1
 
 
-async def test_a_job_that_is_stopped_raises_at_once():
+async def test_a_job_that_is_stopped_raises_at_once(caplog):
     with aps.LocalCluster() as cluster:
-        walker = Walker(address=cluster.address)
+        walker = Walker(address=cluster.address, algorithm=aps.Downpour(5))
+        walker.walk(2)
     await eventually(lambda: walker.ps._member.stopped)
-    with pytest.raises(aps.StoppedError), walker.ps:
+    with pytest.raises(aps.StoppedError):
         walker.walk()
+    walker.ps.stop()
+    assert caplog.messages == ["the job is gone, so it lacks this worker's last 2 steps"]
 
 
 async def test_a_publisher_sends_again_and_keeps_its_own_weights(link):

@@ -93,12 +93,12 @@ def with_lightning():
         accelerator="cpu",
         logger=False,
         enable_progress_bar=False,
-        accumulate_grad_batches=2,
         gradient_clip_val=1,
         callbacks=[saving] if alone else [saving, aps.lightning.Callback()],
     )
     saved = next(folder.glob("last.ckpt"), None)
-    trainer.fit(Module(), torch.utils.data.DataLoader(data, 2), ckpt_path=saved)
+    # Every batch is the same, since Lightning's own resuming doesn't keep the order of batches.
+    trainer.fit(Module(), torch.utils.data.DataLoader(data[:4] * 10, 4), ckpt_path=saved)
     return trainer.global_step
 
 

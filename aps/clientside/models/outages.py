@@ -66,6 +66,11 @@ class Outages:
     def _absent(self) -> bool:
         return self._session.over or self._failure is not None
 
+    @property
+    def given_up(self) -> bool:
+        """Has the caller been told that the job is gone, and had no sign of it since?"""
+        return bool(self._patience and self._reported and self._absent)
+
     def is_cut_off(self) -> bool:
         """Would a call have to wait? It never blocks, but it does begin the trying."""
         if not self._patience:
@@ -80,8 +85,10 @@ class Outages:
             outcome = self._call(partial(_outcome, self._begin()))
             self._trying = None
             if isinstance(outcome, ApsError):
+                self._reported = outcome
                 raise outcome
-            self._session, self._failure, self._interrupted = outcome.session, None, False
+            self._session, self._interrupted = outcome.session, False
+            self._failure = self._reported = None
             try:
                 self._on_return(outcome)
             except UnavailableError as error:

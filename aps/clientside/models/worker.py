@@ -134,6 +134,10 @@ class ModelWorker:
 
     def finish(self, *, edited: bool = False) -> None:
         """Before leaving. With nothing left to send, it doesn't wait for a job that is away."""
+        if self._outages.given_up:
+            if unsent := self._training.unsent:
+                log.warning("the job is gone, so it lacks this worker's last %d steps", unsent)
+            return
         self.flush(edited=edited)
         if self._queued and not self.member.stopped:
             self.wait()
@@ -160,6 +164,10 @@ class ModelWorker:
 
         self.repeating(meet)
         self.come_up_to_date()
+
+    @property
+    def given_up(self) -> bool:
+        return self._outages.given_up
 
     def come_up_to_date(self) -> None:
         """For a worker that has sent all its steps, and has been waiting for others."""
