@@ -44,13 +44,12 @@ class AttachedClient(blocking.Client):
         self._thread = None
         super().__init__(model, optimizer, algorithm=algorithm, overlap=overlap, **options)
         made = self._participant
-        self._link, self._edits, self._embeddings = made.link, made.edits, made.embeddings
+        self._link, self._edits, self._embeddings = made.link, made.link.edits, made.embeddings
         self._neighbour = Neighbour(
             self._member, made.inventory, made.optimizers, local=not made.on_servers
         )
         self._hooks: Hooks | None = None
         self._attached = False
-        self._on_pause: list[Callable[[], None]] = []  # samplers', before a barrier or the end
 
     @property
     def _binding(self) -> Binding:
@@ -219,9 +218,14 @@ class AttachedClient(blocking.Client):
         made, options = self._participant, self._member.options
         for schedule in made.schedules.values():
             schedule.resume(self.steps_done)
+        self._link.trains = True
         attachment = Attachment(
-            *(self._link, self._edits, self._neighbour, made.optimizers, made.schedules),
-            *(made.replicas, options.workers),
+            link=self._link,
+            neighbour=self._neighbour,
+            optimizers=made.optimizers,
+            schedules=made.schedules,
+            replicas=made.replicas,
+            expected=options.workers,
         )
         if not made.on_servers:
             return LocalHooks(attachment, made.algorithm)
@@ -256,9 +260,9 @@ class AttachedClient(blocking.Client):
 
     def _pause(self) -> bool:
         edited = bool(self._hooks and self._hooks.pause_for_call())
-        if self._on_pause and not self._link.run("barrier", lambda worker: worker.given_up):
+        if self._link.on_rest and not self._link.run("barrier", lambda worker: worker.given_up):
             self._link.run("barrier", lambda worker: worker.flush(edited=edited))
-            for report_progress in self._on_pause:
+            for report_progress in self._link.on_rest:
                 report_progress()
             return False
         return edited

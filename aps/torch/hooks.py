@@ -14,7 +14,6 @@ from torch.utils.hooks import RemovableHandle
 
 from aps.base.errors import MismatchError, UsageError
 from aps.torch import groups
-from aps.torch.edits import Edits
 from aps.torch.link import Link
 from aps.torch.neighbours import Neighbour
 from aps.torch.schedules import Schedule
@@ -30,7 +29,6 @@ class Attachment(NamedTuple):
     """A model that is trained in a job."""
 
     link: Link
-    edits: Edits
     neighbour: Neighbour
     optimizers: list[Optimizer]
     schedules: dict[Optimizer, Schedule]
@@ -63,9 +61,10 @@ class Hooks(ABC):
     """
 
     def __init__(self, attachment: Attachment) -> None:
-        self.paused = False  # steps change nothing, while a trainer goes over old batches
-        self._link, self._edits, self._neighbour, self._optimizers, self._schedules, *_ = attachment
-        self._attachment, self._inventory = attachment, attachment.link.model.inventory
+        self._link, self._neighbour = attachment.link, attachment.neighbour
+        self._optimizers, self._schedules = attachment.optimizers, attachment.schedules
+        self._replicas, self._expected = attachment.replicas, attachment.expected
+        self._edits, self._inventory = self._link.edits, self._link.model.inventory
         self._turns: set[Optimizer] = set()  # in this whole step
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._trained: set[str] = set()  # at any time
@@ -117,7 +116,7 @@ class Hooks(ABC):
         """Put our post-hook in its place among the optimizer's."""
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if not self.paused:
+        if not self._link.paused:
             return self._before(optimizer, args, kwargs)
         if closure_of(args, kwargs):
             return with_closure_wrapped(args, kwargs, partial(self._skip, optimizer))
@@ -127,11 +126,12 @@ class Hooks(ABC):
         while self._hidden:
             param, grad = self._hidden.pop()
             param.grad = grad
-        if not self.paused:
+        if not self._link.paused:
             self._after(optimizer)
 
     def _on_backward(self, param: Tensor) -> None:
         self._backwards += 1
+        self._link.backwards += 1
         if not self._backwards % BACKWARDS_PER_LOOK and (edited := self._edits.found()):
             self._on_stray(edited[0])
 
@@ -162,12 +162,12 @@ class Hooks(ABC):
         rules = dict.fromkeys(trained, self._rule_of(optimizer))
         link.run("step", lambda worker: worker.prepare(rules), looked=True)
         if schedule := self._schedules.get(optimizer):
-            schedule.before_step(link.standing.steps_done, link.standing.absences)
+            schedule.before_step(link.standing)
         return trained
 
     def _end_turn(self, optimizer: Optimizer) -> None:
         if schedule := self._schedules.get(optimizer):
-            schedule.after_step(self._link.standing.steps_done, self._link.standing.absences)
+            schedule.after_step(self._link.standing)
         if not self._turns or len(self._optimizers) <= FEW:
             self._edits.mark()
 
@@ -181,7 +181,7 @@ class Hooks(ABC):
     def _check_first_step(self) -> None:
         if self._link.leads:
             self._neighbour.note_step()
-        replicas, expected, standing = *self._attachment[-2:], self._link.standing
+        replicas, expected, standing = self._replicas, self._expected, self._link.standing
         way_out = "give attach() its process group as group=, on every rank"
         if replicas > 1 and (
             expected < replicas or (expected == replicas and not standing.gathered)

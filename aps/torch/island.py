@@ -7,7 +7,7 @@ others wait and serve their parts of the model. Then all get its result, or its 
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -19,7 +19,7 @@ from aps.clientside.options import Options
 from aps.torch.ranks import Ranks
 from aps.torch.spread import Access, Parts
 
-T = TypeVar("T")
+Ending = tuple[Any, ApsError | None]  # a result as plain data, and any error that goes with it
 
 
 class Outcome(Struct, tag=True):
@@ -45,11 +45,11 @@ class Island:
 
     def gather(self, call: str, value: Any) -> list[Any]:
         """Every rank's `value`."""
-        values: list[Any] = self._meet(call, value, lambda values: values, None)
+        values: list[Any] = self._meet(call, value, lambda values: (values, None), None)[0]
         return values
 
-    def run(self, call: str, action: Callable[[], Any], parts: Parts | None) -> Any:
-        """The first rank does `action`. The others get its result as plain data."""
+    def run(self, call: str, action: Callable[[], Ending], parts: Parts | None) -> Ending:
+        """The first rank does `action`. An error that it raises is raised on every rank."""
         return self._meet(call, None, lambda _: action(), parts)
 
     def share(self, tensors: Iterable[Tensor]) -> None:
@@ -72,45 +72,42 @@ class Island:
         self.ranks.close()
 
     def _meet(
-        self, call: str, value: Any, action: Callable[[list[Any]], Any], parts: Parts | None
-    ) -> Any:
+        self, call: str, value: Any, action: Callable[[list[Any]], Ending], parts: Parts | None
+    ) -> Ending:
         try:
-            outcome = (
-                self._lead(call, value, action) if self.leads else self._follow(call, value, parts)
-            )
+            if self.leads:
+                result, error = self._lead(call, value, action)
+            else:
+                result, error = self._follow(call, value, parts)
         except BaseException:  # this rank is no longer in step with the others
             self.close()
             raise
-        if isinstance(outcome, ApsError):
-            raise outcome
-        return outcome.result
+        if error and result is None:
+            raise error
+        return result, error
 
-    def _lead(
-        self, call: str, value: Any, action: Callable[[list[Any]], Any]
-    ) -> Outcome | ApsError:
+    def _lead(self, call: str, value: Any, action: Callable[[list[Any]], Ending]) -> Ending:
         others = range(1, self.ranks.size)
         arrivals = [(call, value), *(self.ranks.hear(rank, tuple[str, Any]) for rank in others)]
-        failure = None
         try:
             self._require_same([name for name, _ in arrivals])
-            outcome = Outcome(action([each for _, each in arrivals]))
-        except ApsError as error:
-            failure = error
-            outcome = Outcome(error=(type(error).__name__, str(error), errors.fields(error)))
+            result, error = action([each for _, each in arrivals])
+        except ApsError as raised:
+            result, error = None, raised
+        told = (type(error).__name__, str(error), errors.fields(error)) if error else None
         for rank in others:
-            self.ranks.tell(rank, outcome)
-        return failure or outcome
+            self.ranks.tell(rank, Outcome(result, told))
+        return result, error
 
-    def _follow(self, call: str, value: Any, parts: Parts | None) -> Outcome | ApsError:
+    def _follow(self, call: str, value: Any, parts: Parts | None) -> Ending:
         self.ranks.tell(0, (call, value))
         while isinstance(message := self.ranks.hear(0, Access | Outcome), Access):
             assert parts
             parts.serve(message)
         if not message.error:
-            return Outcome(message.result)
+            return message.result, None
         kind, text, fields = message.error
-        error: ApsError = getattr(errors, kind, ApsError)(text, **fields)
-        return error
+        return message.result, getattr(errors, kind, ApsError)(text, **fields)
 
     def _require_same(self, calls: list[str]) -> None:
         for member, call in zip(self.ranks.members, calls, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from aps.base.errors import ApsError
 from aps.clientside.models.tables import ModelTables
 from aps.clientside.models.worker import ModelWorker, Standing
 from aps.torch.edits import Edits
@@ -18,11 +19,16 @@ T = TypeVar("T")
 class Link:
     """The client, the optimizers' hooks and the sampler all call `run`, on the thread that trains.
 
-    `connect` joins the job. Only the process that did so has a `ModelWorker`.
+    `connect` joins the job. Only the process that did so has a `ModelWorker`. It also holds what
+    those callers and the trainers' callbacks tell each other.
     """
 
     def __init__(self, model: TorchModel, tables: ModelTables, edits: Edits) -> None:
-        self.model, self._tables, self._edits = model, tables, edits
+        self.model, self._tables, self.edits = model, tables, edits
+        self.trains = False  # optimizers are attached
+        self.paused = False  # their steps change nothing, while a trainer goes over old batches
+        self.backwards = 0  # passes so far
+        self.on_rest: list[Callable[[], None]] = []  # called before a barrier and at the end
         self._worker: ModelWorker | None = None
         self.leads, self.place = True, (0, 1)  # this rank in its island, and the island's size
 
@@ -52,7 +58,7 @@ class Link:
             return action(self._worker)
         finally:
             if self.model.touched:
-                self._edits.mark_again()
+                self.edits.mark_again()
 
     def any_rank(self, call: str, finding: str | None) -> str | None:
         """This finding, or the first that another rank has."""
@@ -103,7 +109,7 @@ class IslandLink(Link):
             return self._together(call, lambda: action(cast(ModelWorker, self._worker)), whole)
         finally:
             if self.model.touched:
-                self._edits.mark_again()
+                self.edits.mark_again()
 
     def any_rank(self, call: str, finding: str | None) -> str | None:
         return next(filter(None, self._island.gather(call, finding)), None)
@@ -115,19 +121,26 @@ class IslandLink(Link):
         self.model.settle()
         self.model.touched = False
         lead = partial(self._lead, action, whole)
-        result, standing, names = self._island.run(call, lead, self._parts)
+        (result, standing, names), error = self._island.run(call, lead, self._parts)
         self._standing, self.model.touched = Standing(*standing), names is not None
         self._island.share(self.model.inventory.tensors[name] for name in names or ())
+        if error:
+            raise error
         return cast(T, result)
 
-    def _lead(self, action: Callable[[], Any], whole: bool) -> tuple[Any, Standing, Any]:
-        """Returns the result, the standing, and any replicated tensors that may have changed."""
-        result, worker = action(), cast(ModelWorker, self._worker)
-        names = None
-        if self.model.touched:
-            if self._parts or whole:
-                worker.wait()
-            tensors = self.model.inventory.tensors
-            moved = tensors if whole else [*self._tables.covered, *self.model.buffers]
-            names = [name for name in moved if not is_sharded(tensors[name])]
-        return result, worker.standing, names
+    def _lead(self, action: Callable[[], Any], whole: bool) -> tuple[Any, ApsError | None]:
+        """A call that fails may still have pulled, so the other ranks get the same either way."""
+        result = error = None
+        try:
+            result = action()
+            if self._worker and self.model.touched and (self._parts or whole):
+                self._worker.wait()
+        except ApsError as caught:
+            if not self._worker:
+                raise
+            error = caught
+        assert self._worker
+        tensors = self.model.inventory.tensors
+        moved = tensors if whole else [*self._tables.covered, *self.model.buffers]
+        names = [n for n in moved if not is_sharded(tensors[n])] if self.model.touched else None
+        return (result, self._worker.standing, names), error

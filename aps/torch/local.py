@@ -25,9 +25,8 @@ class LocalHooks(Hooks):
         edited, self._edited = self._link.any_rank("barrier", self._edited), None
         if not edited or self._link.standing.unsent or isinstance(self._algorithm, DiLoCo):
             return False
-        if (
-            not self._edited_before
-        ):  # perhaps the best weights of the run, which the job isn't to have
+        # A single edit may be the run's best weights, which the job isn't meant to have.
+        if not self._edited_before:
             self._on_stray(edited)
         return self._edited_before
 
@@ -43,9 +42,8 @@ class LocalHooks(Hooks):
         self._stepping.add(optimizer)
 
     def _after(self, optimizer: Optimizer) -> None:
-        if (
-            optimizer not in self._stepping
-        ):  # a subclass that calls its parent's step runs hooks twice
+        # A subclass that calls its parent's step has the hooks run twice.
+        if optimizer not in self._stepping:
             return
         self._stepping.remove(optimizer)
         if self._take_turn(optimizer):

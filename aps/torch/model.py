@@ -52,7 +52,8 @@ class TorchModel:
     def look_again(self) -> bool:
         if self.stale:
             self.update()
-        moved, self._bound, self.touched = self._bound != self._generation, self._generation, True
+        moved = self._bound != self._generation
+        self._bound, self.touched = self._generation, True
         return moved
 
     def lend(self, role: str, tensors: Mapping[str, Tensor]) -> Mapping[str, Any]:

@@ -26,6 +26,8 @@ from aps.torch.model import as_reals
 class OverlappedTraining(ServerTraining):
     """A step takes the weights that the step before it pulled, and only queues its own push."""
 
+    overlaps = True
+
     def __init__(self, tables: ModelTables, call: Call) -> None:
         super().__init__(tables, call)
         self._stages: dict[str, Tensor] = {}

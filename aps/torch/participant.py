@@ -69,10 +69,10 @@ class ModelParticipant(Participant):
         parts = (
             Parts(island.ranks, inventory.tensors, options.timeout) if island and sharded else None
         )
-        self.model, self.edits = TorchModel(inventory, parts), Edits(inventory)
+        self.model = TorchModel(inventory, parts)
         averaging = isinstance(algorithm, Averaging)
         self.tables = ModelTables(self._tables, self.model, check_finite, averaging=averaging)
-        linked = self.model, self.tables, self.edits
+        linked = self.model, self.tables, Edits(inventory)
         self.link = IslandLink(*linked, island, parts) if island else Link(*linked)
         keys = KeyTables(self._tables, check_finite)
         self.embeddings = Embeddings(model, keys, self.optimizers, readonly=options.readonly)

@@ -158,27 +158,23 @@ class ServerHooks(Hooks):
         state, stepped = self._states[optimizer], optimizer in self._stepped
         if replaced := optimizer.state is not state:
             self._states[optimizer] = WatchedState.install(optimizer)
-        if stepped and (state.cleared or (replaced and not optimizer.state)):
+        if not stepped:
+            if optimizer in self._neighbour.new_optimizers and _has_state(optimizer):
+                self._warn(
+                    "this optimizer is new, but goes on from the last one's state, which is on the "
+                    "servers; to begin afresh, call reset_optimizer() after attach()"
+                )
+        elif state.cleared or (replaced and not optimizer.state):
             self._reset(optimizer)
-        elif stepped and (state.edited or replaced) and _has_state(optimizer):
+            if _has_state(optimizer):
+                self._warn(
+                    "optimizer.state was cleared, so its state on the servers is reset, for every "
+                    "worker; reset_optimizer() does the same without this warning"
+                )
+        elif (state.edited or replaced) and _has_state(optimizer):
             self._warn(
                 "a part of optimizer.state was changed, but the servers have that state and keep "
                 "it; reset_optimizer() clears all of it"
-            )
-        elif not stepped and _has_state(optimizer):
-            self._notice_new(optimizer)
-
-    def _notice_new(self, optimizer: Optimizer) -> None:
-        """With other workers, this one may only be recovering, and their state must stay."""
-        new = "new" if optimizer in self._neighbour.new_optimizers else None
-        if not self._link.any_rank("step", new):
-            return
-        if self._link.standing.workers == self._attachment.expected == 1:
-            self._reset(optimizer)
-        else:
-            self._warn(
-                "this optimizer is new, but goes on from the last one's state, which is on the "
-                "servers; to begin afresh, call reset_optimizer() after attach()"
             )
 
     def _notice_old_schedule(self, optimizer: Optimizer) -> None:

@@ -14,6 +14,7 @@ from aps.clientside.models.worker import ModelWorker
 from aps.clientside.options import flag
 from aps.spec.plan import Plan, Train
 from aps.torch.client import AttachedClient
+from aps.torch.link import Link
 from aps.torch.orders import AttachedController
 
 log = logging.getLogger("aps")
@@ -23,33 +24,35 @@ class ReadAhead:
     """Works out which batches have been trained, from when the loader asks and the loop steps.
 
     A loader asks for a fixed number of batches beyond those that it has handed to the loop, and
-    then once more for each that it hands over, even when there are none left. The first two steps
-    show that number. A mistake can only make it too large, and so have a batch trained twice.
+    then once more for each that it hands over, even when there are none left. The first backward
+    pass or step shows that number, since the loop has then had at least one batch. If the loop has
+    had more, the number is too large, and some batches may be trained twice.
     """
 
-    def __init__(self, steps: int, *, trains: bool) -> None:
+    def __init__(self, link: Link) -> None:
         self.requests = 0
-        self.depth: int | None = None if trains else 0  # until the first step
-        self._steps, self._trains = steps, trains
-        self._first_steps: list[int] = []  # the requests before each
+        self.depth: int | None = None if link.trains else 0
+        self._link, self._backwards, self._steps = link, link.backwards, link.standing.steps_taken
         self._unsent: deque[tuple[int, int]] = deque()  # steps, each with the requests before it
         self._sent = 0  # requests, before the last step that the job has
 
-    def observe(self, steps: int, unsent: int) -> None:
-        if steps > self._steps:
-            self._steps = steps
-            self._unsent.append((steps, self.requests))
-            if len(self._first_steps) < 2:
-                self._first_steps.append(self.requests)
-                first, last = self._first_steps[0], self.requests
-                self.depth = max(first - max(last - first, 1), 0)
-        while self._unsent and self._unsent[0][0] <= steps - unsent:
+    def observe(self) -> None:
+        link, standing = self._link, self._link.standing
+        if stepped := standing.steps_taken > self._steps:
+            self._steps = standing.steps_taken
+            self._unsent.append((self._steps, self.requests))
+        # An island's ranks must agree, and only their steps are sure to.
+        has_trained = stepped or (link.backwards > self._backwards and link.place == (0, 1))
+        if self.depth is None and self.requests and has_trained:
+            self.depth = self.requests - 1
+        self._backwards = link.backwards
+        while self._unsent and self._unsent[0][0] <= self._steps - standing.unsent:
             self._sent = self._unsent.popleft()[1]
 
     @property
     def in_job(self) -> int:
         """The batches whose steps the job has."""
-        return max((self._sent if self._trains else self.requests) - (self.depth or 0), 0)
+        return max((self._sent if self._link.trains else self.requests) - (self.depth or 0), 0)
 
     def is_out_of(self, batches: int) -> bool:
         """With this request, will the loop have been handed all these batches?"""
@@ -88,7 +91,6 @@ class BatchSampler(Sampler[list[int]]):
         label = f"{self._size} items in batches of {self._batch_size}, {order}"
         self._plan, self._link = Plan(epochs, batches, label=label), ps._link
         self._controller = AttachedController(ps._link, self._plan)
-        self._trains = bool(ps._participant.optimizers)
         self._order: tuple[int, NDArray[np.int64]] | None = None  # an epoch's
         self.epoch = 0  # of the latest batch
         self.position = 0  # of that batch among all the job's, for a learning rate to follow
@@ -97,7 +99,7 @@ class BatchSampler(Sampler[list[int]]):
         self._held: deque[Train] = deque()  # the latest of those, which the job may not have
         self._again: deque[Train] = deque()  # that an earlier pass read, and never trained on
         self._begin_pass()
-        ps._on_pause.append(self._report)
+        self._link.on_rest.append(self._report)
 
     def __len__(self) -> int:
         """The batches of all workers together."""
@@ -130,18 +132,18 @@ class BatchSampler(Sampler[list[int]]):
         return self._items(order)
 
     def _begin_pass(self) -> None:
-        self._read = ReadAhead(self._link.standing.steps_taken, trains=self._trains)
+        self._read = ReadAhead(self._link)
         self._given = 0
         self._held.clear()
 
     def _observe(self) -> None:
-        standing = self._link.standing
-        self._read.observe(standing.steps_taken, standing.unsent)
+        self._read.observe()
         while len(self._held) > max(self._given - self._read.in_job, 0):
             self._held.popleft()
 
     def _to_keep(self) -> int:
-        return 0 if self._finished else len(self._held)
+        """A loop that has been through all its batches with no training isn't going to train."""
+        return 0 if self._finished and self._read.depth is None else len(self._held)
 
     def _take(self) -> Train | None:
         order = self._controller._take(len(self._held))

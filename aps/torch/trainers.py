@@ -13,6 +13,7 @@ from typing import Any
 from torch import distributed, nn
 
 from aps.base.errors import UsageError
+from aps.spec.algorithms import Downpour
 from aps.torch import attach, groups, schedules
 
 log = logging.getLogger("aps")
@@ -43,13 +44,15 @@ class Run:
         counting = [
             each for each in schedulers if schedules.counts_steps(schedules.unwrapped(each))
         ]
-        self._schedules = list(schedules.by_optimizer(counting, optimizers).values())
+        found = schedules.by_optimizer(counting, optimizers).values()
+        self._leads = {schedule: schedule.position - step for schedule in found}
         if distributed.is_initialized() and distributed.get_world_size() > 1:
             options = {"group": distributed.group.WORLD, **options}
         self.client = attach(model, optimizers, _first_step=step, **options)
-        self.step, done = step, self.client.steps_done
+        self._link, done = self.client._link, self.client.steps_done
+        self.step = self._first = step
         self._absences, self._met = 0, False
-        if step and not self.client.version and self.client._participant.on_servers:
+        if step and not self.client.version and options.get("algorithm", Downpour()) == Downpour():
             log.warning(
                 "the trainer resumes at step %d in a new job, so its optimizer's state, which was "
                 "on the servers, begins afresh; to keep it, start the job with --checkpoint-dir",
@@ -69,21 +72,22 @@ class Run:
         return self.step >= self._last
 
     def before_step(self) -> None:
-        assert self.client._hooks
-        self.client._hooks.paused = self.step < self.client.steps_done
+        self._link.paused = self.step < self.client.steps_done
+        if self.step <= self._first:  # a scheduler that can't go back so far waits here
+            self._move_to(self.step)
 
     def after_step(self) -> int:
         """Returns how far the trainer must move, if the worker has been away."""
         self.step += 1
-        counted, standing = self.step, self.client._link.standing
+        counted, standing = self.step, self._link.standing
         if standing.absences != self._absences:
             self._absences = standing.absences
             self._move_to(int(min(standing.steps_done, self._last)))
         return self.step - counted
 
     def save(self) -> None:
-        """The trainer has saved, so the job does too, and will never be behind that checkpoint."""
-        if self.client._link.standing.saves:
+        """The trainer has saved, so the job does too. It lacks only local steps that are unsent."""
+        if self._link.standing.saves:
             self.client.checkpoint()
             self.client.wait()
 
@@ -97,7 +101,7 @@ class Run:
         """With `keep_weights`, the trainer may have loaded others on purpose, and they stay."""
         with self.client:
             if keep_weights:
-                self.client._edits.clear()
+                self._link.edits.clear()
             else:
                 self.meet()
 
@@ -105,6 +109,6 @@ class Run:
         self.client.__exit__(type(error), error, None)
 
     def _move_to(self, step: int) -> None:
-        for schedule in self._schedules:
-            schedule.move_to(schedule.position + step - self.step)
+        for schedule, lead in self._leads.items():
+            schedule.move_to(step + lead)
         self.step = step

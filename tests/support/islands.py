@@ -97,6 +97,7 @@ def mistakes_are_raised_on_every_rank():
         if group.rank() == 1:
             model[2].bias.grad.to_local()[0] = torch.nan
         refused("'2.bias' holds NaN", optimizer.step)
+        assert ps.steps_done == 1
         sampler = aps.torch.BatchSampler(ps, 7, 6, shuffle=False)
         assert next(iter(sampler)) == [group.rank(), group.rank() + 3]
         assert next(sampler) == [6]

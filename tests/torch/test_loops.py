@@ -423,7 +423,8 @@ def test_dropping_the_optimizers_state_resets_the_servers(compare, caplog, drop)
         steps(model, optimizer)
 
     compare(loop, adam, consistency=aps.Sync())
-    assert not caplog.messages
+    [message] = caplog.messages
+    assert "is reset, for every worker" in message
 
 
 def test_dropping_part_of_the_state_is_warned_of(job, caplog):
@@ -435,18 +436,18 @@ def test_dropping_part_of_the_state_is_warned_of(job, caplog):
     assert "reset_optimizer()" in message
 
 
-@pytest.mark.parametrize(("workers", "reset"), [(1, False), (2, False), (2, True)])
-def test_a_new_optimizer_for_the_same_model(job, caplog, workers, reset):
+@pytest.mark.parametrize("reset", [False, True])
+def test_a_new_optimizer_for_the_same_model(job, caplog, reset):
     reference, model = Net(), Net()
+    kept = adam(reference)
     for again in False, True:
-        steps(reference, adam(reference))
-        with aps.torch.attach(model, optimizer := adam(model), workers=workers) as ps:
+        steps(reference, adam(reference) if reset else kept)
+        with aps.torch.attach(model, optimizer := adam(model)) as ps:
             if again and reset:
                 ps.reset_optimizer()
             steps(model, optimizer)
-    if workers == 1 or reset:
-        assert_same(model, reference)
-    assert ("reset_optimizer()" in caplog.text) == (workers == 2 and not reset)
+    assert_same(model, reference)
+    assert ("reset_optimizer()" in caplog.text) == (not reset)
 
 
 def test_reset_optimizer_reaches_the_rows_of_an_embedding(job):

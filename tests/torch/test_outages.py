@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,17 +84,18 @@ async def evicted(link, walker):
         lead.end(session.id, "the test says so")
 
     await link.job.on_servers(end())
+    return session
 
 
 @pytest.mark.parametrize("options", EVERY_KIND, ids=repr)
 async def test_an_outage_costs_one_line_and_at_most_the_step_under_way(link, caplog, options):
     walker = await asyncio.to_thread(Walker, transport="tcp", **options)
     await asyncio.to_thread(lambda: (walker.walk(4), walker.ps.barrier()))
-    await evicted(link, walker)
+    session = await evicted(link, walker)
     walking = asyncio.ensure_future(asyncio.to_thread(walker.walk, 2))
     link.refusing = False
     await walking
-    await eventually(lambda: walker.ps._member.session.over or caplog.messages)
+    await eventually(lambda: session.over)
     await asyncio.to_thread(lambda: (walker.walk(4), walker.ps.stop()))
     [message] = caplog.messages
     assert "tries to join again for up to 600 s" in message
@@ -111,6 +113,30 @@ async def test_an_interrupted_step_is_not_sent_again(link, caplog):
     assert (await walking, walker.ps.steps_done) == ([0], 2)
     assert await asyncio.to_thread(walker.walk) == [1]
     await asyncio.to_thread(walker.ps.stop)
+
+
+async def test_an_outage_repeats_no_call_that_had_worked(link):
+    options = {"transport": "tcp", "algorithm": aps.Averaging(1)}
+    walker = await asyncio.to_thread(Walker, **options)
+    await asyncio.to_thread(lambda: (walker.ps.send_param(), walker.walk()))
+    await evicted(link, walker)
+    with (other := Walker(address=link.job.address, name="other", **options)).ps:
+        other.walk(20)
+    walking = asyncio.ensure_future(asyncio.to_thread(walker.walk))
+    await eventually(lambda: len(walker.ps._member.session.queue))
+    link.refusing = False
+    await walking
+    await asyncio.to_thread(walker.ps.stop)
+    assert job_place(address=link.job.address) == walker.place == 21
+
+
+@pytest.mark.parametrize("options", EVERY_KIND, ids=repr)
+async def test_an_eviction_that_costs_nothing_leaves_the_count_of_steps(job, options):
+    with (walker := Walker(**options)).ps as ps:
+        walker.walk(9), ps.wait()
+        await job.evict(ps)
+        walker.walk(2), ps.barrier()
+        assert ps.steps_done == 11
 
 
 async def test_a_local_algorithm_trains_on_while_it_is_cut_off_and_loses_no_step(link):
@@ -162,7 +188,7 @@ async def test_a_job_that_is_stopped_raises_at_once(caplog):
 async def test_a_publisher_sends_again_and_keeps_its_own_weights(link):
     model = nn.ParameterList([torch.zeros(4)])
     ps = await asyncio.to_thread(aps.torch.attach, model, transport="tcp")
-    await evicted(link, type("", (), {"ps": ps}))
+    await evicted(link, SimpleNamespace(ps=ps))
     model[0].data -= 7
     ps.send_param()
     link.refusing = False
@@ -241,7 +267,7 @@ def test_a_scheduler_that_counts_epochs_is_warned_of(job, caplog):
         walker.scheduler = None
         walker.walk(6)
     [message] = caplog.messages
-    assert "ExponentialLR given as scheduler= isn't stepped after every" in message
+    assert "ExponentialLR given as scheduler= isn't stepped once for each" in message
 
 
 @pytest.mark.parametrize(

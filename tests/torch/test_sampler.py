@@ -79,6 +79,22 @@ def test_what_a_lost_worker_had_read_or_not_sent_goes_to_the_next(job, habits):
     assert counts() == [EPOCHS] * ITEMS
 
 
+@pytest.mark.parametrize("last", [9, 44])
+def test_what_was_read_ahead_at_a_break_goes_to_the_next_worker(job, last):
+    with aps.torch.attach(model := counter(), optimizer := optim.SGD(model.parameters(), 1)) as ps:
+        sampler = aps.torch.BatchSampler(ps, ITEMS, 2, epochs=EPOCHS)
+        ahead = {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"}
+        for number, items in enumerate(DataLoader(range(ITEMS), batch_sampler=sampler, **ahead)):
+            model[0][items].sum().backward()
+            if not number % 4:
+                optimizer.step()
+                optimizer.zero_grad()
+            if number == last - 1:
+                break
+    worker("b")()
+    assert counts() == [EPOCHS] * ITEMS
+
+
 async def test_a_worker_at_the_end_waits_in_case_another_is_lost(job):
     loop, second = asyncio.get_running_loop(), []
 

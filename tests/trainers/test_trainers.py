@@ -10,6 +10,7 @@ import torch
 import aps
 from aps.base.processes import python
 from aps.serverside.checkpoint.folder import Folder
+from aps.torch.trainers import Run
 
 pytestmark = pytest.mark.long
 
@@ -35,3 +36,24 @@ def test_a_killed_run_takes_40_updates_on_the_same_schedule(kind, tmp_path, monk
     shutil.rmtree(tmp_path / "worker")  # a trainer with no checkpoint has nothing left to do
     torch.testing.assert_close(in_job(), reference)
     assert (reference[0], Folder(tmp_path / "job").newest(whole=True).tables[0].version) == (40, 40)
+
+
+@pytest.mark.parametrize("kind", ["LambdaLR", "LinearLR"])
+def test_a_trainer_that_is_ahead_of_its_job_ends_on_its_schedule(kind):
+    def rates(steps, first=0):
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters(), 1)
+        arguments = {"LambdaLR": [lambda step: 1 - step / 8], "LinearLR": [1, 0, 8]}[kind]
+        scheduler = getattr(torch.optim.lr_scheduler, kind)(optimizer, *arguments)
+        for _ in range(first):
+            optimizer.step(), scheduler.step()
+        run = Run(model, [optimizer], [scheduler], (first, 8), options)
+        while run.step < steps:
+            run.before_step()
+            yield round(8 * optimizer.param_groups[0]["lr"])
+            optimizer.step(), scheduler.step(), run.after_step()
+        run.abandon(KeyboardInterrupt())
+
+    with aps.LocalCluster() as cluster:
+        options = {"address": cluster.address, "algorithm": aps.DiLoCo(4)}
+        assert list(rates(6)) == [8, 7, 6, 5, 4, 3]
+        assert list(rates(8, first=6)) == ([4, 3, 2, 1] if kind == "LambdaLR" else [2, 2, 2, 1])

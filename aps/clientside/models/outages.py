@@ -39,7 +39,7 @@ class Return(NamedTuple):
 
     session: Session
     steps: m.Steps  # of the main table
-    interrupted: bool  # some of its work failed, and may be partly applied
+    lost_work: bool  # some that it had queued has failed
     restored: bool  # the job has gone back to a checkpoint
 
 
@@ -58,7 +58,7 @@ class Outages:
         self._patience, self._on_return = patience, on_return
         self._session = self._member.session  # the last that the worker has caught up in
         self._failure: UnavailableError | None = None  # of a call, since then
-        self._interrupted = False
+        self._lost_work = False
         self._trying: asyncio.Task[Return | ApsError] | None = None
         self._reported: ApsError | None = None
 
@@ -71,13 +71,11 @@ class Outages:
         """Has the caller been told that the job is gone, and had no sign of it since?"""
         return bool(self._patience and self._reported and self._absent)
 
-    def is_cut_off(self) -> bool:
-        """Would a call have to wait? It never blocks, but it does begin the trying."""
+    def try_in_background(self) -> bool:
+        """Begin to join again if need be, and don't wait. Returns whether a call could go ahead."""
         if not self._patience:
-            return False
-        if not self._absent:
-            return not self._session.reachable
-        return not self._begin().done()
+            return True
+        return self._begin().done() if self._absent else self._session.reachable
 
     def sit_out(self) -> None:
         """Until the worker is in its job."""
@@ -87,7 +85,7 @@ class Outages:
             if isinstance(outcome, ApsError):
                 self._reported = outcome
                 raise outcome
-            self._session, self._interrupted = outcome.session, False
+            self._session, self._lost_work = outcome.session, False
             self._failure = self._reported = None
             try:
                 self._on_return(outcome)
@@ -109,13 +107,13 @@ class Outages:
             try:
                 return action()
             except UnavailableError as error:
-                self._note(error, interrupted=False)
+                self._note(error)
 
-    def _note(self, error: UnavailableError, *, interrupted: bool = True) -> None:
+    def _note(self, error: UnavailableError) -> None:
         if not (self._patience and is_outage(error)):
             self._reported = error
             raise error
-        self._failure, self._interrupted = error, self._interrupted or interrupted
+        self._failure, self._lost_work = error, True
 
     def _begin(self) -> "asyncio.Task[Return | ApsError]":
         if not self._trying:
@@ -167,7 +165,7 @@ class Outages:
         await session.opened()
         await loops.everyone(table.live().opened() for table in self._tables)
         steps = await self._tables.main.count_steps()
-        return Return(session, steps, self._interrupted, session.job != self._session.job)
+        return Return(session, steps, self._lost_work, session.job != self._session.job)
 
 
 async def _outcome(trying: "asyncio.Task[T]") -> T:

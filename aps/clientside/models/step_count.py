@@ -19,17 +19,19 @@ class StepCount:
         self.done += 1
         self.taken += 1
 
-    def adopt(self, main: ModelTable, steps: m.Steps, unsent: int = 0) -> None:
+    def adopt(self, main: ModelTable, steps: m.Steps) -> None:
         if main.mode.gathers:
             algorithm = self._algorithm
             turns = min(algorithm.fragments, main.blocks) if streams(algorithm) else 1
             first = steps.origin.first_step if steps.origin else 0
-            self.done = first + steps.rounds * algorithm.every // turns + unsent
+            self.done = first + steps.rounds * algorithm.every // turns
         else:
-            self.done = (steps.of_rank or self._first) + unsent
+            self.done = steps.of_rank or self._first
 
-    def come_back(self, main: ModelTable, steps: m.Steps, unsent: int) -> None:
+    def come_back(self, main: ModelTable, steps: m.Steps | None) -> None:
+        """There are no `steps` if the worker has missed nothing, and lost nothing."""
         counted = self.done
-        self.adopt(main, steps, unsent)
+        if steps:
+            self.adopt(main, steps)
         self.missed = max(self.missed + self.done - counted, 0) if main.mode.gathers else 0
         self.absences += 1

@@ -184,16 +184,11 @@ class ModelTables:
             rules = self._rules_of(names, trained)
             yield m.Declaration(name, model.layout(names), rules, first_round=first_round)
         averaged = list(model.statistics) if self._averaging else []
-        for name, names, layout in (
-            (
-                "buffers",
-                [name for name in model.buffers if name not in averaged],
-                model.byte_layout,
-            ),
-            ("statistics", averaged, model.layout),
-        ):
-            if trained and names and (name := f"{self._root}/{name}") not in self._opened:
-                yield m.Declaration(name, layout(names), first_round=first_round, loose=True)
+        chosen = [name for name in model.buffers if name not in averaged]
+        for kind, names in ("buffers", chosen), ("statistics", averaged):
+            if trained and names and (table := f"{self._root}/{kind}") not in self._opened:
+                layout = model.layout(names) if names is averaged else model.byte_layout(names)
+                yield m.Declaration(table, layout, first_round=first_round, loose=True)
 
     def _unopened(self) -> Iterator[str]:
         numbered = (f"{self._root}/{number}" for number in itertools.count(1))

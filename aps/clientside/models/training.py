@@ -25,6 +25,8 @@ Gradients = Mapping[str, Any]
 class Training:
     """A `ModelWorker` has one, and calls it on the caller's thread. This one trains nothing."""
 
+    trains = False
+    overlaps = False  # a transfer may still be under way when a step returns
     in_step = False  # all workers have the same buffers
 
     def __init__(self, tables: ModelTables, call: Call) -> None:
@@ -59,6 +61,8 @@ class Training:
 
 class ServerTraining(Training):
     """`Downpour(every=1)`: each step pushes the gradients, and pulls the weights."""
+
+    trains = True
 
     def __init__(self, tables: ModelTables, call: Call) -> None:
         super().__init__(tables, call)
@@ -101,6 +105,8 @@ class ServerTraining(Training):
 
 class LocalTraining(Training):
     """The optimizer steps here, and every few steps all the trained tables meet the servers."""
+
+    trains = True
 
     def __init__(self, tables: ModelTables, call: Call, algorithm: Algorithm) -> None:
         super().__init__(tables, call)
@@ -169,6 +175,7 @@ class LocalTraining(Training):
 class FragmentedTraining(LocalTraining):
     """Each table's fragments take their own turns. No step waits for buffers to be agreed."""
 
+    overlaps = True
     _skipped = 0  # steps in a row at which no fragment could take its turn
 
     @property

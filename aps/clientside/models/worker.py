@@ -10,6 +10,7 @@ from aps.base.errors import EvictedError, NonFiniteError, StoppedError, UsageErr
 from aps.clientside.binding import Binding, Call, Queue, Work
 from aps.clientside.models.buffers import together
 from aps.clientside.models.outages import Outages, Return
+from aps.clientside.models.queued import QueuedCalls
 from aps.clientside.models.step_count import StepCount
 from aps.clientside.models.table import ModelTable, StepRules
 from aps.clientside.models.tables import ModelTables, Trained
@@ -56,11 +57,10 @@ class ModelWorker:
         first_step: int = 0,
     ) -> None:
         self._tables, self.member, self._training = tables, tables.member, training
-        (self._call, self._queue), self._every = loop, algorithm.every
-        self._trains = type(training) is not Training
-        self._follows_job = self._trains and not isinstance(algorithm, EASGD)
-        self._count = StepCount(algorithm, first_step)
-        self._queued: list[Callable[[], None]] = []  # calls whose work nobody has waited for
+        self._call, self._queue = loop
+        self._algorithm, self._count = algorithm, StepCount(algorithm, first_step)
+        self._queued = QueuedCalls(self._queue)
+        self._astray = False  # the model may be part of the way through a transfer
         self._outages = Outages(tables, self._call, patience, self._catch_up)
         self._outages.repeating(self._resume)
 
@@ -68,9 +68,18 @@ class ModelWorker:
     def standing(self) -> Standing:
         session, main, count = self.member.session, self._tables.main, self._count
         return Standing(
-            *(session.rank, session.workers, session.gathered, session.founding.saves),
-            *(main.mode.gathers, main.version, main.staleness),
-            *(count.done, count.taken, self._training.unsent, count.missed, count.absences),
+            rank=session.rank,
+            workers=session.workers,
+            gathered=session.gathered,
+            saves=session.founding.saves,
+            in_rounds=main.mode.gathers,
+            version=main.version,
+            staleness=main.staleness,
+            steps_done=count.done,
+            steps_taken=count.taken,
+            unsent=self._training.unsent,
+            missed=count.missed,
+            absences=count.absences,
         )
 
     def prepare(self, trained: Trained) -> None:
@@ -99,10 +108,7 @@ class ModelWorker:
         if self._tables.main in tables:
             self._count_step()
         self._tables.refresh()
-        self._outages.once(
-            partial(training.transfer, tables, gradients, step_rules, buffers=buffers)
-        )
-        self._queued.clear()
+        self._send(partial(training.transfer, tables, gradients, step_rules, buffers=buffers))
 
     def refused(self, tensor: str) -> NonFiniteError:
         """For an adapter that has found a bad gradient, and has pushed None in its place."""
@@ -120,17 +126,17 @@ class ModelWorker:
         assert isinstance(training, LocalTraining)
         self._count_step()
         training.count()
-        if lr is not None and not self._count.taken % self._every:
+        if lr is not None and not self._count.taken % self._algorithm.every:
             self.member.report({"learning rate": lr})
         if not self._goes_on_alone():
             self._outages.sit_out()
-            self._outages.once(training.meet_if_due)
+            self._send(training.meet_if_due)
 
     def flush(self, *, edited: bool = False) -> None:
         """Send the steps that are left over. `edited` weights are sent even if there are none."""
         if edited or not self._training.is_settled:
             self._outages.sit_out()
-            self._outages.once(partial(self._training.flush, edited=edited))
+            self._send(partial(self._training.flush, edited=edited))
 
     def finish(self, *, edited: bool = False) -> None:
         """Before leaving. With nothing left to send, it doesn't wait for a job that is away."""
@@ -139,16 +145,14 @@ class ModelWorker:
                 log.warning("the job is gone, so it lacks this worker's last %d steps", unsent)
             return
         self.flush(edited=edited)
-        if self._queued and not self.member.stopped:
+        if self._queued.unfinished and not self.member.stopped:
             self.wait()
 
     def wait(self) -> None:
-        while True:
-            absences = self._count.absences
+        try:
             self._outages.once(partial(self._call, self.member.wait))
-            if absences == self._count.absences:
-                break
-        self._queued.clear()
+        finally:
+            self._queued.clear()
         self._outages.once(self._training.keep_up)
 
     def barrier(self, *, edited: bool = False) -> None:
@@ -175,25 +179,28 @@ class ModelWorker:
         def pull_if_behind() -> None:
             main = self._tables.main
             steps = self._call(main.count_steps)
-            self._count.adopt(main, steps)
-            if self._follows_job and steps.version != main.version:
-                self._pull()
+            if steps.version != main.version:
+                self._count.adopt(main, steps)
+                if not isinstance(self._algorithm, EASGD):  # whose workers keep their own
+                    self._pull()
 
-        if self._trains:
+        if self._training.trains:
             self.repeating(pull_if_behind)
 
     def checkpoint(self) -> None:
         self.member.running()
-        self._enqueue(lambda: self._queue(self.member.checkpoint))
+        self._outages.sit_out()
+        self._queued.add(lambda: [self.member.checkpoint], moves_weights=False)
 
     def send_param(self) -> None:
         self.member.require_worker("write")
         self._training.require_current()
-        self._enqueue(partial(self._queue_each, ModelTable.assign))
+        self._outages.sit_out()
+        self._queued.add(lambda: [each.assign() for each in self._replacing()], moves_weights=True)
 
     def recv_param(self) -> None:
         self.repeating(self._extend)
-        self._enqueue(partial(self._queue_each, ModelTable.pull))
+        self._queued.add(lambda: [each.pull() for each in self._replacing()], moves_weights=True)
 
     def snapshot(self) -> int:
         self.repeating(self._snapshot)
@@ -217,13 +224,13 @@ class ModelWorker:
 
     def mix(self, call: Callable[[Binding], Work[None]]) -> None:
         """An exchange or an average that the user asks for."""
-        if not self._trains:
+        if not self._training.trains:
             raise UsageError("only trained parameters can be mixed; give attach() the optimizer")
         self._training.require_current()
         self._outages.sit_out()
         self._replacing()
         works = [call(table) for table in self._tables.trained]
-        self._outages.once(partial(self._call, partial(together, works)))
+        self._send(partial(self._call, partial(together, works)))
         self._outages.once(self._training.keep_up)
 
     def reset_rules(self, names: Collection[str] | None = None) -> None:
@@ -254,20 +261,20 @@ class ModelWorker:
         self._training.keep_up()
 
     def _goes_on_alone(self) -> bool:
-        return self._training.may_go_on_alone and self._outages.is_cut_off()
+        return self._training.may_go_on_alone and not self._outages.try_in_background()
 
     def _count_step(self) -> None:
+        self._queued.note_step()
         self._count.count()
         self._tables.main.steps = self._count.done
 
-    def _enqueue(self, queue: Callable[[], None]) -> None:
-        self._outages.sit_out()
-        queue()
-        self._queued = [*self._queued[-8:], queue]
+    def _send(self, steps: Callable[[], None]) -> None:
+        def send() -> None:
+            self._astray = True
+            steps()
+            self._astray = False
 
-    def _queue_each(self, call: Callable[[ModelTable], Callable[[], object]]) -> None:
-        for put in [call(table) for table in self._replacing()]:
-            self._queue(put)
+        self._outages.once(send)
 
     def _extend(self, trained: Trained | None = None) -> None:
         self._tables.refresh()
@@ -286,15 +293,17 @@ class ModelWorker:
         return list(self._tables)
 
     def _catch_up(self, found: Return) -> None:
-        main, session = self._tables.main, found.session
-        passed_by = session.paced and found.steps.version != main.version
-        if found.interrupted and self._queued:
-            for queue in self._queued:
-                queue()
-            self._call(self.member.wait)
-        elif self._trains and (found.interrupted or found.restored or passed_by):
+        main, training = self._tables.main, self._training
+        interrupted = self._astray or (found.lost_work and training.overlaps)
+        passed_by = found.session.paced and found.steps.version != main.version
+        if behind := interrupted or found.restored or passed_by:
+            self._astray = True  # so that another outage meanwhile leaves it behind
+        replaced = self._queued.repeat_failed()
+        if behind and training.trains and not replaced:
             self._pull()
-        self._count.come_back(main, found.steps, self._training.unsent)
+        self._call(self.member.wait)
+        self._astray = False
+        self._count.come_back(main, found.steps if behind else None)
         main.steps = self._count.done
 
     def _pull(self) -> None:
