@@ -219,7 +219,7 @@ def sharded_rank(way: str):
     )
     for _ in range(4):
         optimizer.zero_grad()
-        model(torch.ones(1448)).sum().backward()
+        model(torch.ones(1, 1448)).sum().backward()
         optimizer.step()
     if ps:
         ps.stop()

@@ -212,11 +212,19 @@ class AttachedClient(blocking.Client):
         if made.optimizers:
             self._neighbour.enter(resuming=bool(made.first_step))
         loop = self._call, self._queue
-        return ModelWorker(tables, training, made.algorithm, loop, made.patience, made.first_step)
+        return ModelWorker(
+            tables, training, made.algorithm, loop, made.patience, made.first_step or 0
+        )
 
     def _hook(self) -> Hooks:
         made, options = self._participant, self._member.options
-        for schedule in made.schedules.values():
+        for optimizer, schedule in made.schedules.items():
+            if self.steps_done > schedule.position and optimizer in self._neighbour.new_optimizers:
+                log.warning(
+                    "this new optimizer's scheduler is moved to the job's step, %d; for a stage "
+                    "with a schedule of its own, leave out scheduler=, or use another table=",
+                    self.steps_done,
+                )
             schedule.resume(self.steps_done)
         self._link.trains = True
         attachment = Attachment(
@@ -229,10 +237,9 @@ class AttachedClient(blocking.Client):
         )
         if not made.on_servers:
             return LocalHooks(attachment, made.algorithm)
-        checks = made.tables.check_finite
-        return ServerHooks(
-            attachment, self._reset, check_finite=checks, restarted=options.restarted
-        )
+        # A trainer restores its own schedulers.
+        checks, restarted = made.tables.check_finite, options.restarted and made.first_step is None
+        return ServerHooks(attachment, self._reset, check_finite=checks, restarted=restarted)
 
     def _on_broken(self, error: UnavailableError) -> None:
         if self._thread:

@@ -91,6 +91,16 @@ class Edits:
         return self._places[key]
 
 
+def fingerprints(inventory: Inventory) -> dict[str, bytes]:
+    """The first few values of each parameter that needs a gradient."""
+    found = {}
+    for name, tensor in inventory.tensors.items():
+        if tensor.requires_grad and not (part := local(tensor).detach()).is_meta and part.numel():
+            first = part.take(torch.arange(min(part.numel(), SAMPLE), device=part.device))
+            found[name] = first.cpu().view(torch.uint8).numpy().tobytes()
+    return found
+
+
 def _versions(parts: Iterable[Tensor]) -> list[int]:
     return [0 if part.is_inference() else part._version for part in parts]
 

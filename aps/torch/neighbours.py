@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from aps.base.errors import UsageError
 from aps.clientside.membership import Membership
 from aps.spec.consistency import Async
+from aps.torch.edits import fingerprints
 from aps.torch.groups import parameters
 from aps.torch.inventory import Inventory
 
@@ -23,6 +24,7 @@ class Past(NamedTuple):
     thread: int
     model: "weakref.ref[nn.Module]"
     optimizers: "weakref.WeakSet[Optimizer]"
+    weights: dict[str, bytes]  # their fingerprints
 
 
 class Neighbour:
@@ -40,6 +42,7 @@ class Neighbour:
         self._optimizers, self._thread = optimizers, threading.get_ident()
         self._stepped_in: int | None = None  # a thread
         self._warned = False
+        self._brought = fingerprints(inventory) if optimizers else {}
 
     @property
     def _seat(self) -> tuple[int, str, str]:
@@ -73,6 +76,7 @@ class Neighbour:
             return
         if past.model() is self._inventory.model:
             self.new_optimizers = [each for each in self._optimizers if each not in past.optimizers]
+            self._notice_lost_weights(past.weights)
         elif past.thread == self._thread:
             log.warning(
                 "this process has trained another model in table %r, and those weights have "
@@ -85,7 +89,9 @@ class Neighbour:
             self._live.remove(self)
             if self._stepped_in:
                 model, optimizers = self._inventory.model, weakref.WeakSet(self._optimizers)
-                self._last[self._seat] = Past(self._thread, weakref.ref(model), optimizers)
+                self._last[self._seat] = Past(
+                    self._thread, weakref.ref(model), optimizers, fingerprints(self._inventory)
+                )
 
     def note_step(self) -> None:
         if self._stepped_in:
@@ -100,6 +106,18 @@ class Neighbour:
                     "give each a table= of its own, or stop() the first. If they are meant to be "
                     "two workers, give each a name=",
                     self._member.options.group,
+                )
+                return
+
+    def _notice_lost_weights(self, left: dict[str, bytes]) -> None:
+        taken = fingerprints(self._inventory)
+        for name, brought in self._brought.items():
+            if brought not in (left.get(name, brought), taken[name]):
+                log.warning(
+                    "parameter %r has changed here since stop(), and the job's weights have "
+                    "replaced it; to start from other weights, use another table=, or load them "
+                    "after attach() and call send_param() and wait()",
+                    name,
                 )
                 return
 

@@ -45,7 +45,7 @@ class ModelParticipant(Participant):
         group: Any = None,
         reconnect: float | None = None,
         check_finite: bool = True,
-        _first_step: int = 0,
+        _first_step: int | None = None,  # a trainer's
         **given: Any,
     ) -> None:
         self.inventory = inventory = Inventory(model)
@@ -91,7 +91,7 @@ class ModelParticipant(Participant):
             rules: list[Any] = [groups.rules(optimizer)[0] for optimizer in self.optimizers]
         else:
             rules = [rule_for(self.algorithm, session.consistency)]
-        await self.tables.open(session, trained, rules, self.model.origin(self.first_step))
+        await self.tables.open(session, trained, rules, self.model.origin(self.first_step or 0))
 
     def _require_trainable(self, options: Options) -> None:
         if self.optimizers and options.readonly:

@@ -173,8 +173,8 @@ class ServerHooks(Hooks):
                 )
         elif (state.edited or replaced) and _has_state(optimizer):
             self._warn(
-                "a part of optimizer.state was changed, but the servers have that state and keep "
-                "it; reset_optimizer() clears all of it"
+                "the loop has reached into optimizer.state, but the servers have that state and "
+                "keep it; reset_optimizer() clears all of it"
             )
 
     def _notice_old_schedule(self, optimizer: Optimizer) -> None:

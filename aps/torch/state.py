@@ -28,6 +28,11 @@ class WatchedState(defaultdict[Any, Any]):
         self.edited = True
         return super().pop(*arguments)
 
+    def values(self) -> Any:
+        """torch itself has no need of them, so the loop means to change them."""
+        self.edited = True
+        return super().values()
+
     def __setitem__(self, key: Any, value: Any) -> None:
         self.edited = True
         super().__setitem__(key, value)

@@ -7,6 +7,7 @@ moved straight to the job's step.
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +52,8 @@ class Run:
         self.client = attach(model, optimizers, _first_step=step, **options)
         self._link, done = self.client._link, self.client.steps_done
         self.step = self._first = step
-        self._absences, self._met = 0, False
+        self._absences, self._met, self._went_back = 0, False, False
+        self._unsure = bool(done) and len(optimizers) > 1  # that it has resumed at the right step
         if step and not self.client.version and options.get("algorithm", Downpour()) == Downpour():
             log.warning(
                 "the trainer resumes at step %d in a new job, so its optimizer's state, which was "
@@ -83,6 +85,12 @@ class Run:
         if standing.absences != self._absences:
             self._absences = standing.absences
             self._move_to(int(min(standing.steps_done, self._last)))
+        elif self._unsure and not self._link.paused and abs(standing.steps_done - self.step) > 1:
+            self._unsure = False
+            log.warning(
+                "these optimizers step at different rates, so the trainer and the job count "
+                "differently, and the resumed run may have skipped or repeated some steps"
+            )
         return self.step - counted
 
     def save(self) -> None:
@@ -99,6 +107,12 @@ class Run:
 
     def finish(self, *, keep_weights: bool = False) -> None:
         """With `keep_weights`, the trainer may have loaded others on purpose, and they stay."""
+        if self._went_back and self.step < self._last < math.inf:
+            log.warning(
+                "the trainer has ended at step %d of %d, since it went back to the job's step and "
+                "its epochs didn't; resume it from its last checkpoint for the rest",
+                *(self.step, self._last),
+            )
         with self.client:
             if keep_weights:
                 self._link.edits.clear()
@@ -111,4 +125,5 @@ class Run:
     def _move_to(self, step: int) -> None:
         for schedule, lead in self._leads.items():
             schedule.move_to(step + lead)
+        self._went_back |= step < self.step
         self.step = step

@@ -95,7 +95,9 @@ def test_peft_loads_an_exported_adapter(saved, tmp_path):
             optimizer.step()
 
     x, config = torch.ones(3), peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"])
-    saved(model := peft.get_peft_model(base(), config), loop)
+    model = peft.get_peft_model(base(), config)
+    model.base_model.model[0].lora_A.requires_grad_(False)
+    saved(model, loop)
     (folder := tmp_path / "adapter").mkdir()
     assert export(tmp_path, folder / "adapter_model.safetensors", None, trained=True)[1] == 4
     torch.testing.assert_close(peft.PeftModel.from_pretrained(base(), folder)(x), model(x))

@@ -427,10 +427,11 @@ def test_dropping_the_optimizers_state_resets_the_servers(compare, caplog, drop)
     assert "is reset, for every worker" in message
 
 
-def test_dropping_part_of_the_state_is_warned_of(job, caplog):
+@pytest.mark.parametrize("edit", [lambda state: state.pop(0, None), lambda state: state.values()])
+def test_dropping_part_of_the_state_is_warned_of(job, caplog, edit):
     with aps.torch.attach(model := Net(), optimizer := adam(model)):
         steps(model, optimizer)
-        optimizer.state[model.scale] = {}
+        edit(optimizer.state)
         steps(model, optimizer)
     [message] = caplog.messages
     assert "reset_optimizer()" in message
@@ -448,6 +449,17 @@ def test_a_new_optimizer_for_the_same_model(job, caplog, reset):
             steps(model, optimizer)
     assert_same(model, reference)
     assert ("reset_optimizer()" in caplog.text) == (not reset)
+
+
+def test_a_second_stage_is_told_what_it_inherits(job, caplog):
+    with aps.torch.attach(model := Net(), optimizer := sgd(model)):
+        steps(model, optimizer)
+    model.load_state_dict(Net().state_dict())
+    scheduler = optim.lr_scheduler.LinearLR(optimizer := sgd(model))
+    aps.torch.attach(model, optimizer, scheduler=scheduler).stop()
+    weights, schedule = caplog.messages
+    assert "'scale' has changed here since stop()" in weights
+    assert "scheduler is moved to the job's step, 3" in schedule
 
 
 def test_reset_optimizer_reaches_the_rows_of_an_embedding(job):

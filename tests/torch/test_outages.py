@@ -78,6 +78,7 @@ async def evicted(link, walker):
     """While it is cut off, so that it doesn't know."""
     cut(link)
     session = walker.ps._member.session
+    await eventually(lambda: not session.reachable)
     lead = link.job.servers[0].roles.primary.shard.events.lead
 
     async def end():
@@ -142,7 +143,6 @@ async def test_an_eviction_that_costs_nothing_leaves_the_count_of_steps(job, opt
 async def test_a_local_algorithm_trains_on_while_it_is_cut_off_and_loses_no_step(link):
     walker = await asyncio.to_thread(Walker, transport="tcp", algorithm=aps.Downpour(2))
     await evicted(link, walker)
-    await eventually(lambda: not walker.ps._member.session.reachable)
     assert walker.walk(50) == [1] * 50
     link.refusing = False
     await eventually(lambda: walker.ps._member.session.over)
@@ -197,7 +197,8 @@ async def test_a_publisher_sends_again_and_keeps_its_own_weights(link):
 
 
 @pytest.mark.parametrize("options", [{}, SYNC, {"algorithm": aps.Downpour(2)}], ids=repr)
-async def test_a_worker_follows_its_job_back_to_a_checkpoint(family, tmp_path, caplog, options):
+@pytest.mark.long
+async def test_a_worker_follows_its_job_back_to_a_checkpoint(family, tmp_path, options):
     arguments = f"--port={free_port()}", f"--checkpoint-dir={tmp_path}"
     server, address = await server_process(family, *arguments)
     walker = Walker(halving, address=address, **options)
@@ -206,7 +207,10 @@ async def test_a_worker_follows_its_job_back_to_a_checkpoint(family, tmp_path, c
     await server_process(family, *arguments)
     await eventually(lambda: walker.ps._member.session.over)
     with walker.ps:
-        while walker.ps.steps_done < 6 or not caplog.messages or walker.ps._link.standing.unsent:
+        while walker.ps.steps_done > 2:  # a local algorithm goes on until it is back
+            walker.walk()
+        assert (walker.ps.steps_done, walker.place) == (2, 1.5)
+        while walker.ps.steps_done < 6:
             walker.walk()
     assert walker.place == 2 - 0.5 ** (walker.ps.steps_done - 1)
 

@@ -39,7 +39,7 @@ def test_a_killed_run_takes_40_updates_on_the_same_schedule(kind, tmp_path, monk
 
 
 @pytest.mark.parametrize("kind", ["LambdaLR", "LinearLR"])
-def test_a_trainer_that_is_ahead_of_its_job_ends_on_its_schedule(kind):
+def test_a_trainer_that_is_ahead_of_its_job_keeps_its_schedule(kind, caplog):
     def rates(steps, first=0):
         optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters(), 1)
         arguments = {"LambdaLR": [lambda step: 1 - step / 8], "LinearLR": [1, 0, 8]}[kind]
@@ -51,9 +51,10 @@ def test_a_trainer_that_is_ahead_of_its_job_ends_on_its_schedule(kind):
             run.before_step()
             yield round(8 * optimizer.param_groups[0]["lr"])
             optimizer.step(), scheduler.step(), run.after_step()
-        run.abandon(KeyboardInterrupt())
+        run.finish() if first else run.abandon(KeyboardInterrupt())
 
     with aps.LocalCluster() as cluster:
         options = {"address": cluster.address, "algorithm": aps.DiLoCo(4)}
         assert list(rates(6)) == [8, 7, 6, 5, 4, 3]
-        assert list(rates(8, first=6)) == ([4, 3, 2, 1] if kind == "LambdaLR" else [2, 2, 2, 1])
+        assert list(rates(7, first=6)) == ([4, 3, 2] if kind == "LambdaLR" else [2, 2, 2])
+    assert "has ended at step 7 of 8" in caplog.text

@@ -61,6 +61,8 @@ class ModelWorker:
         self._algorithm, self._count = algorithm, StepCount(algorithm, first_step)
         self._queued = QueuedCalls(self._queue)
         self._astray = False  # the model may be part of the way through a transfer
+        self._outdated = False  # the step under way began at weights that the job has lost
+        self._restores = 0
         self._outages = Outages(tables, self._call, patience, self._catch_up)
         self._outages.repeating(self._resume)
 
@@ -85,11 +87,13 @@ class ModelWorker:
     def prepare(self, trained: Trained) -> None:
         """Before a step: be in the job, with a table for each tensor that is now trained."""
         self.member.running()
+        restores = self._restores
         if not trained.keys() <= self._tables.covered.keys():
             self.repeating(partial(self._extend, trained))
         elif not self._goes_on_alone():
             self._outages.sit_out()
         self._outages.once(self._training.keep_up)
+        self._outdated = self._restores != restores
 
     def push(
         self,
@@ -105,6 +109,8 @@ class ModelWorker:
         assert isinstance(training, ServerTraining)
         tables = training.tables_of(names)
         self.repeating(partial(training.equip, tables, rules))
+        if self._drops_step():
+            return
         if self._tables.main in tables:
             self._count_step()
         self._tables.refresh()
@@ -124,6 +130,9 @@ class ModelWorker:
         """`lr` is for the dashboard, since no server knows it."""
         training = self._training
         assert isinstance(training, LocalTraining)
+        if self._drops_step():
+            self.repeating(self._pull)
+            return
         self._count_step()
         training.count()
         if lr is not None and not self._count.taken % self._algorithm.every:
@@ -263,6 +272,12 @@ class ModelWorker:
     def _goes_on_alone(self) -> bool:
         return self._training.may_go_on_alone and not self._outages.try_in_background()
 
+    def _drops_step(self) -> bool:
+        """A step that is dropped counts as an absence, since schedules have to go back over it."""
+        outdated, self._outdated = self._outdated, False
+        self._count.absences += outdated
+        return outdated
+
     def _count_step(self) -> None:
         self._queued.note_step()
         self._count.count()
@@ -303,6 +318,7 @@ class ModelWorker:
             self._pull()
         self._call(self.member.wait)
         self._astray = False
+        self._restores += found.restored
         self._count.come_back(main, found.steps if behind else None)
         main.steps = self._count.done
 

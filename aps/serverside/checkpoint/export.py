@@ -47,7 +47,8 @@ def export(
         found = found if match else _earlier_sound(folder, found, group)
     tensors, config = selection.choose(found, group, patterns, trained=trained), None
     if (target := target.expanduser()).name == selection.PEFT_WEIGHTS:
-        tensors, config = selection.as_peft_adapter(found, tensors)
+        frozen_too = selection.choose(found, group, patterns, trained=False)
+        tensors, config = selection.as_peft_adapter(found, tensors, frozen_too)
     _write(target, tensors, ShardFiles(folder, found))
     if config and not (beside := target.with_name(selection.PEFT_CONFIG)).exists():
         beside.write_text(config)

@@ -55,9 +55,12 @@ def choose(
 
 
 def as_peft_adapter(
-    found: Manifest, tensors: Mapping[str, Exported]
+    found: Manifest, tensors: Mapping[str, Exported], frozen_too: Mapping[str, Exported]
 ) -> tuple[dict[str, Exported], str | None]:
-    """One adapter's tensors, and its config. PEFT's files leave the adapter's name out."""
+    """One adapter's tensors, and its config. PEFT's files leave the adapter's name out.
+
+    The adapter is the one that `tensors` belong to, and it needs its frozen tensors too.
+    """
     origins = (each.table.origin for each in found.tables)
     configs = {name: text for origin in origins if origin for name, text in origin.lora.items()}
     parts = {part for name in tensors for part in name.split(".")}
@@ -69,12 +72,19 @@ def as_peft_adapter(
         )
     if not adapters:
         return dict(tensors), None
+    if "num_virtual_tokens" in configs.get(adapters[0], ""):
+        raise UsageError(
+            "PEFT saves a prompt as what its encoder computes, which aps can't do; export to a "
+            "file of another name, load that with load_state_dict, and call save_pretrained"
+        )
     own, renamed = f".{adapters[0]}.", {}
-    for name, tensor in tensors.items():
+    for name, tensor in frozen_too.items():
         if own in f"{name}.":
             shorter = f"{name}.".replace(f".modules_to_save{own}", ".").replace(own, ".")
             renamed[shorter[:-1]] = tensor
-        elif _is_trained(found.tables[tensor.table].table):  # such as the base model's biases
+        elif name in tensors and _is_trained(
+            found.tables[tensor.table].table
+        ):  # such as the base model's biases
             renamed[name] = tensor
     return renamed, configs.get(adapters[0])
 
