@@ -52,11 +52,11 @@ class Worker:
         self.link = await asyncio.start_server(self._carry, "127.0.0.1", 0)
         self._spawn()
 
-    async def cut(self):
+    async def cut(self, seconds=EVICT_AFTER + 1):
         self._up = False
         while self._writers:
             self._writers.pop().transport.abort()
-        await asyncio.sleep(EVICT_AFTER + 1)
+        await asyncio.sleep(seconds)
         self._up = True
 
     async def freeze(self):
@@ -121,6 +121,7 @@ async def final_loss(faults, batches, sync, seed):
         assert [worker.process.returncode for worker in workers] == [0, 0]
         for worker in workers:
             worker.link.close()
+            await worker.cut(seconds=0.1)
     return float(re.search(rb"final loss (\S+)", outputs[0][0])[1])
 
 
@@ -229,8 +230,8 @@ def sharded_rank(way: str):
 
 
 @app.command()
-def sharded(ranks: int = 4):
-    """Each FSDP2 rank's peak memory over that without aps, in copies of its own part of 256 MiB."""
+def sharded(ranks: int = 2):
+    """Each FSDP2 rank's peak memory over that without aps, in copies of its part of 256 MiB."""
 
     def peaks(way):
         launcher = python(

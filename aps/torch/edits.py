@@ -4,15 +4,15 @@ torch counts in-place changes to each tensor, but not those made through `.data`
 sample of each tensor's values is compared too, and a new sample is drawn every few steps.
 """
 
-from collections.abc import Iterable
-
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from aps.torch.inventory import Inventory, local
 
-SAMPLE = 64  # elements of each tensor
-MARKS_PER_DRAW = 4
+RUNS, RUN = 4, 16  # a run of elements shares a cache line or two
+SAMPLE = RUNS * RUN  # elements of each tensor
+MARKS_PER_DRAW = 8
 ROUNDING = 2 * torch.finfo(torch.float32).eps  # which a change that is undone again may leave
 
 
@@ -20,75 +20,87 @@ class Edits:
     """It watches every parameter that has needed a gradient at any `mark`."""
 
     def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+        self._inventory, self._generation = inventory, -1
         self._unwatched = [n for n, t in inventory.tensors.items() if isinstance(t, nn.Parameter)]
         self._names: list[str] = []
-        self._versions: list[int] | None = None  # while there is a mark
-        self._samples: list[Tensor] = []
-        self._places: dict[tuple[int, torch.device], Tensor] = {}  # by a tensor's size and device
-        self._random, self._marks = torch.Generator().manual_seed(0), 0
+        self._parts: list[Tensor] = []  # as of that generation
+        self._counted, self._devices = True, 0  # torch counts no writes in inference mode
+        self._places: list[Tensor] = []  # of each one's sample
+        self._marked: tuple[list[int], list[Tensor]] | None = None  # their versions and samples
+        self._random, self._marks = np.random.default_rng(0), 0
 
     def mark(self) -> None:
         """The values are now as aps expects."""
         tensors = self._inventory.tensors
         if new := [name for name in self._unwatched if tensors[name].requires_grad]:
             self._unwatched = [name for name in self._unwatched if not tensors[name].requires_grad]
-            self._names += new
-        if not self._marks % MARKS_PER_DRAW:
-            self._places.clear()
+            self._names, self._generation = self._names + new, -1
+        if new or not self._marks % MARKS_PER_DRAW:
+            self._draw()
         self._marks += 1
-        parts = self._parts()
-        self._versions, self._samples = _versions(parts), self._sample(parts)
+        self._marked = self._look() if self._inventory.fits else None
 
     def mark_again(self) -> None:
         """The same, if there is a mark."""
-        if self._versions is not None:
+        if self._marked:
             self.mark()
 
     def mark_if_clear(self) -> None:
-        if self._versions is None:
+        if not self._marked:
             self.mark()
 
     def clear(self) -> None:
         """The values are about to change in ways that aps knows of."""
-        self._versions = None
+        self._marked = None
 
     def found(self) -> list[str]:
         """The parameters that have changed since the mark."""
-        if self._versions is None:
+        if not (self._marked and self._names):
             return []
-        parts = self._parts()
-        samples, versions = self._sample(parts), _versions(parts)
-        if not _equal(samples, self._samples):
-            pairs = zip(self._names, samples, self._samples, strict=True)
+        (versions, samples), (old_versions, old_samples) = self._look(), self._marked
+        if not self._equal(samples, old_samples):
+            pairs = zip(self._names, samples, old_samples, strict=True)
             if changed := [name for name, now, then in pairs if _differ(now, then)]:
                 return changed
-        if versions == self._versions:
+        if versions == old_versions:
             return []
         # A write that the sample doesn't show changed few elements. But if every tensor was
         # written, the loop has put the weights back, as after evaluating an average of them.
-        counts = zip(self._names, parts, versions, self._versions, strict=True)
+        counts = zip(self._names, self._parts, versions, old_versions, strict=True)
         written = {name: part.numel() for name, part, now, then in counts if now != then}
-        if len(written) == len(parts) > 1:
+        if len(written) == len(self._names) > 1:
             return []
         return [name for name, size in written.items() if size > SAMPLE]
 
-    def _parts(self) -> list[Tensor]:
-        tensors = self._inventory.tensors
-        return [local(tensors[name]) for name in self._names]
+    def _draw(self) -> None:
+        sizes = [local(self._inventory.tensors[name]).numel() for name in self._names]
+        drawn = {size: self._places_in(size) for size in dict.fromkeys(sizes)}
+        self._places = [drawn[size] for size in sizes]
+        if any(part.is_cuda for part in self._parts):
+            self._generation = -1
+
+    def _places_in(self, size: int) -> Tensor:
+        if size <= SAMPLE:
+            return torch.from_numpy(np.arange(size))
+        starts = self._random.integers(size, size=(RUNS, 1))
+        return torch.from_numpy((starts + np.arange(RUN)).ravel() % size)
 
     @torch.no_grad()
-    def _sample(self, parts: Iterable[Tensor]) -> list[Tensor]:
-        return [part.take(self._places_in(part)) for part in parts]
+    def _look(self) -> tuple[list[int], list[Tensor]]:
+        if self._generation != self._inventory.generation:
+            self._generation, tensors = self._inventory.generation, self._inventory.tensors
+            self._parts = [local(tensors[name]) for name in self._names]
+            pairs = list(zip(self._places, self._parts, strict=True))
+            self._places = [places.to(part.device) for places, part in pairs]
+            self._counted = not any(part.is_inference() for part in self._parts)
+            self._devices = len({part.device for part in self._parts})
+        versions = [part._version if self._counted else 0 for part in self._parts]
+        return versions, list(map(Tensor.take, self._parts, self._places))
 
-    def _places_in(self, part: Tensor) -> Tensor:
-        size, device = key = part.numel(), part.device
-        if key not in self._places:
-            drawn = next((places for (n, _), places in self._places.items() if n == size), None)
-            if drawn is None and size > SAMPLE:
-                drawn = torch.randint(size, (SAMPLE,), generator=self._random, device="cpu")
-            self._places[key] = (torch.arange(size) if drawn is None else drawn).to(device)
-        return self._places[key]
+    def _equal(self, samples: list[Tensor], earlier: list[Tensor]) -> bool:
+        """A quick answer, which waits for a GPU only once. It can only acquit."""
+        alike = self._devices == 1 and samples[0].device == earlier[0].device
+        return alike and torch.cat(samples).equal(torch.cat(earlier))
 
 
 def fingerprints(inventory: Inventory) -> dict[str, bytes]:
@@ -99,16 +111,6 @@ def fingerprints(inventory: Inventory) -> dict[str, bytes]:
             first = part.take(torch.arange(min(part.numel(), SAMPLE), device=part.device))
             found[name] = first.cpu().view(torch.uint8).numpy().tobytes()
     return found
-
-
-def _versions(parts: Iterable[Tensor]) -> list[int]:
-    return [0 if part.is_inference() else part._version for part in parts]
-
-
-def _equal(samples: list[Tensor], earlier: list[Tensor]) -> bool:
-    """A quick answer, which waits for a GPU only once. It can only acquit."""
-    devices = {sample.device for sample in (*samples, *earlier)}
-    return len(devices) == 1 and torch.cat(samples).equal(torch.cat(earlier))
 
 
 def _differ(now: Tensor, then: Tensor) -> bool:

@@ -49,7 +49,7 @@ class Inventory:
         keys = {path("", key): self.names.get(id(value)) for key, value in state.items()}
         self.aliases = {alias: name for alias, name in keys.items() if name not in (None, alias)}
         self.buffers = [n for n, t in self.tensors.items() if not isinstance(t, nn.Parameter)]
-        self.generation = 0
+        self.generation, self.fits = 0, True  # each tensor has its first shape and dtype
         self._kinds = {name: _kind(tensor) for name, tensor in self.tensors.items()}
         self._strangers: dict[int, tuple[str, Tensor]] = {}  # what befell parameters not in the job
         self._reported: set[str] = set()
@@ -60,10 +60,12 @@ class Inventory:
         if self._list_structure() != self._structure:
             self._follow(self._survey())
             self._structure = self._list_structure()
-        if (memory := self._list_memory()) != self._memory:
+            self.generation += 1
+        if (memory := self._list_memory()) != self._memory or not self.fits:
+            self.fits = False
             for name, tensor in self.tensors.items():
                 self._require_same_kind(name, tensor)
-            self._memory = memory
+            self._memory, self.fits = memory, True
             self.generation += 1
 
     def refusal_of(self, parameter: Tensor) -> UsageError | None:

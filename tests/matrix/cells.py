@@ -24,7 +24,7 @@ OF_LIBRARIES = (
     "discovery/test_etcd.py::test_servers_take_shards_then_backups_then_wait_and_all_stop",
 )
 OF_EXTRA = {
-    "torch": ("torch/test_torch.py",),
+    "torch": ("torch/test_torch.py", "torch/test_loops.py"),
     "ray": ("launch/test_launchers.py::test_servers_as_ray_actors",),
     "cuda12": ("kernels/test_kernels.py",),
     "cuda13": ("kernels/test_kernels.py",),
