@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 from torch import nn
@@ -148,8 +149,8 @@ class AttachedClient(blocking.Client):
     def follow(self) -> Iterator[int]:
         version: int | None = self.snapshot()
         while version is not None:
-            yield (latest := version)
-            version = self._replace("follow", lambda worker: worker.newer(latest))
+            yield version
+            version = self._replace("follow", partial(ModelWorker.newer, version=version))
 
     def exchange(self, alpha: float, *, server_alpha: float | None = None) -> None:
         self._mix("exchange", lambda binding: binding.exchange(alpha, server_alpha))

@@ -42,7 +42,7 @@ class Neighbour:
         self._optimizers, self._thread = optimizers, threading.get_ident()
         self._stepped_in: int | None = None  # a thread
         self._warned = False
-        self._brought = fingerprints(inventory) if optimizers else {}
+        self._brought: dict[str, bytes] = {}  # the model's own weights, before it joined
 
     @property
     def _seat(self) -> tuple[int, str, str]:
@@ -51,7 +51,7 @@ class Neighbour:
 
     def require_room(self) -> None:
         """Before joining. Two workers in rounds would wait for each other, on one thread."""
-        options = self._member.options
+        options, self._brought = self._member.options, fingerprints(self._inventory)
         for other in list(self._live):
             theirs = other._member.options
             same_table = (theirs.where, theirs.group) == (options.where, options.group)

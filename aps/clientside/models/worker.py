@@ -255,7 +255,11 @@ class ModelWorker:
 
     def call(self, work: Work[T], /) -> T:
         """A `Call` for work that is safe to do twice."""
-        return self.repeating(partial(self._call, work))
+        session = self.member.session
+        result = self.repeating(partial(self._call, work))
+        if self.member.session is not session:  # the controller joins again by itself
+            self._outages.sit_out()
+        return result
 
     def _resume(self) -> None:
         main, options = self._tables.main, self.member.options
