@@ -156,6 +156,7 @@ def several(family, *arguments):
 
 
 @pytest.mark.parametrize("ending", ["stop", signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.long
 async def test_several_processes_are_one_job_that_saves_as_it_ends(family, tmp_path, ending):
     port = free_port()
     supervisor, address, servers = several(family, f"--port={port}", f"--checkpoint-dir={tmp_path}")

@@ -33,6 +33,7 @@ async def test_an_exchange_uses_the_values_from_before_it(serve, device, dtype, 
 
 
 @pytest.mark.usefixtures("transport")
+@pytest.mark.long
 async def test_exchanges_conserve_the_total_through_cut_connections(serve, proxy, device):
     job, size, rng = await serve(device=device), (WINDOW + 5) * BLOCK, random.Random(0)
     link = await proxy(job.address, lifetime=lambda: int(2 ** rng.uniform(16, 25)))

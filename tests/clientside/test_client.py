@@ -113,6 +113,7 @@ async def test_named_tensors_have_their_own_rules_in_any_order(serve, device):
     assert found == {"fc.weight": {-2}, "fc.bias": {-5}, "none": set(), "scale[0]": {2}}
 
 
+@pytest.mark.long
 async def test_thousands_of_tiny_tensors(serve):
     job = await serve(2)
     param = {f"t{i}": np.full(2, i, np.float32) for i in range(5000)}

@@ -64,6 +64,7 @@ async def test_the_sum_is_exact_through_connections_cut_at_random_bytes(serve, p
 
 
 @pytest.mark.usefixtures("transport")
+@pytest.mark.long
 async def test_a_reader_never_sees_a_torn_block(serve, proxy, device):
     job, size = await serve(device=device), 48 * BLOCK  # more than the sockets hold
     link, seen, states = await proxy(job.address), zeros(size), set()
@@ -104,6 +105,7 @@ async def test_a_client_that_stops_reading_stalls_nobody(serve, proxy):
 
 @pytest.mark.parametrize("dies", [False, True])
 @pytest.mark.usefixtures("transport")
+@pytest.mark.long
 async def test_the_others_wait_for_the_initialiser_or_replace_it(serve, proxy, dies):
     job, size = await serve(2), 16 * BLOCK
     links = [await proxy(address) for address in job.addresses]
@@ -318,6 +320,7 @@ async def test_host_names_ipv6_and_spaces(serve):
 
 
 @pytest.mark.parametrize("kind", ["tcp", "shm"])
+@pytest.mark.long
 async def test_64_workers_wait_for_a_slow_server_whose_memory_stays_flat(family, kind):
     process, address = await server_process(family)
     size, server = 32 * BLOCK, psutil.Process(process.pid)

@@ -248,6 +248,7 @@ async def test_format_2_opens(serve, tmp_path):
     assert await store.pull("dense") == 7
 
 
+@pytest.mark.long
 async def test_a_spare_that_caught_up_takes_over_rows_and_their_step_counts(fleet, serve):
     job, rule = await fleet(shards=1, backups=1), aps.Adam(0.1)
     await job.add(2)

@@ -42,6 +42,7 @@ async def test_a_killed_worker_is_named_and_marked(serve, family, visit):
     await says(page, "#level", "Healthy")
 
 
+@pytest.mark.long
 async def test_it_recovers_from_no_job_a_dead_server_and_a_lost_connection(family, visit):
     ports = free_port(), free_port()
     address = f"127.0.0.1:{ports[0]}"

@@ -63,6 +63,7 @@ async def test_servers_take_shards_then_backups_then_wait_and_all_stop(fleet):
     await eventually(lambda: not job.registry.records and not job.registry.nodes)
 
 
+@pytest.mark.long
 async def test_mistakes_name_their_cause(fleet):
     job = await fleet(shards=2, backups=0)
     await job.add()
@@ -74,6 +75,7 @@ async def test_mistakes_name_their_cause(fleet):
     assert "already running" in subprocess.run(again, capture_output=True, text=True).stderr
 
 
+@pytest.mark.long
 async def test_a_lone_primary_is_replaced_only_when_it_is_dead(fleet, tmp_path, capfd):
     job, param = await fleet(shards=1, backups=0), zeros(4)
     await job.add(2, f"--checkpoint-dir={tmp_path}/saved")
@@ -96,6 +98,7 @@ async def test_a_lone_primary_is_replaced_only_when_it_is_dead(fleet, tmp_path, 
         await other.add(1, f"--checkpoint-dir={tmp_path}/saved")
 
 
+@pytest.mark.long
 async def test_servers_take_the_shards_that_their_own_disks_hold(fleet, tmp_path):
     job, folders = (
         await fleet(shards=2, backups=0),
@@ -110,6 +113,7 @@ async def test_servers_take_the_shards_that_their_own_disks_hold(fleet, tmp_path
         await eventually(lambda: not job.registry.records)
 
 
+@pytest.mark.long
 async def test_training_goes_on_with_etcd_down(fleet, etcd, monkeypatch):
     """For longer than any lease or timeout here. `benchmarks/chaos.py` makes it a minute."""
     job, param, steps = await fleet(shards=1, backups=1), zeros(4), itertools.count(1)
@@ -144,6 +148,7 @@ async def test_a_server_that_loses_etcd_as_it_joins_tries_again(etcd, serve, mon
     assert (param == 1).all() and not failures
 
 
+@pytest.mark.long
 async def test_any_of_several_endpoints_will_do(family, tmp_path):
     etcd, param = Etcd(family, tmp_path, 3), zeros(4)
     async with Fleet(family, etcd.address, 1, 1) as job:

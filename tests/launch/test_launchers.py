@@ -7,6 +7,8 @@ import sys
 import tempfile
 import threading
 
+import pytest
+
 from aps.base.processes import python
 from aps.launch.output import PrefixedOutput
 from tests.support.jobs import free_port
@@ -58,6 +60,7 @@ def test_the_last_failure_is_passed_on():
     assert result.stderr.endswith(b"worker 0 exited with status 3, so the job was ended\n")
 
 
+@pytest.mark.long
 async def test_under_torchrun_sync_gives_the_weights_of_distributed_data_parallel(serve):
     job = await serve(2)
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
@@ -67,6 +70,7 @@ async def test_under_torchrun_sync_gives_the_weights_of_distributed_data_paralle
     assert sorted(output.splitlines()) == ["0: 0 of 2", "1: 1 of 2"]
 
 
+@pytest.mark.long
 def test_servers_as_ray_actors(alone):
     # Ray listens on every interface and probes for clouds, so it gets a network with only loopback.
     # Its processes end with their namespace.

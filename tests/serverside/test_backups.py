@@ -74,6 +74,7 @@ async def test_a_deposed_primary_that_wakes_up_becomes_the_backup(fleet, monkeyp
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.long
 async def test_a_primary_goes_on_without_its_backup_and_the_dashboard_warns(fleet, number):
     job = await fleet(shards=1, backups=1)
     await job.add(2)
@@ -114,6 +115,7 @@ async def test_a_new_lead_keeps_ranks_barriers_orders_and_checkpoints(fleet, tmp
         assert await late.checkpoint() == 3
 
 
+@pytest.mark.long
 async def test_sigterm_to_all_at_once_saves_everything(fleet, tmp_path):
     job, param = await fleet(shards=2, backups=1), zeros(4)
     for level in 1, 2:

@@ -59,6 +59,7 @@ def own_disks(shared, *folders):
         ("shutil, 'rmtree', 1", 4),
     ],
 )
+@pytest.mark.long
 async def test_a_kill_at_any_stage_leaves_a_whole_checkpoint(
     serve, family, tmp_path, stage, survives
 ):

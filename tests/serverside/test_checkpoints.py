@@ -178,6 +178,7 @@ async def test_the_timer_saves_and_the_dashboard_says_so(family, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["SIGTERM", "SIGTERM to one", "aps stop", "--exit-when-done"])
+@pytest.mark.long
 async def test_every_orderly_exit_saves_all_that_was_acknowledged(family, tmp_path, ending):
     folders = [f"--checkpoint-dir={tmp_path}/{name}" for name in "ab"]  # each on its own disk
     flags = [ending] * ending.startswith("--")

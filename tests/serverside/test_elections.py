@@ -31,6 +31,7 @@ async def depose(primary, backup):
     await eventually(lambda: backup.server.roles.primary)
 
 
+@pytest.mark.long
 async def test_a_deposed_primary_neither_saves_nor_serves_its_stale_values(join, tmp_path):
     primary, backup = await join(1, 1, tmp_path / "saved"), await join(1, 1, tmp_path / "saved")
     ps = await worker(backup)

@@ -108,6 +108,7 @@ async def test_pushes_queued_ahead_go_into_later_rounds(serve, device):
 
 @pytest.mark.parametrize("fate", ["cut off", "frozen"])
 @pytest.mark.usefixtures("transport")
+@pytest.mark.long
 async def test_a_worker_lost_mid_push_only_changes_some_divisors(serve, proxy, device, fate):
     job, size = await serve(device=device, evict_after=2 * MOMENT), 8 * BLOCK
     link, crew = await proxy(job.address), await job.crew(2, size, workers=3, **SYNC)

@@ -182,6 +182,7 @@ class World:
 @pytest.mark.parametrize(
     "mode", [aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum")], ids=repr
 )
+@pytest.mark.long
 def test_the_guarantees_hold_and_everyone_finishes(monkeypatch, mode):
     monkeypatch.setattr("aps.base.limits.BLOCK_BYTES", 8)
     deaths = 0

@@ -108,6 +108,7 @@ def test_unused_frozen_and_tied_weights(compare, job):
     assert "second.weight" not in shards["params"].layout.names
 
 
+@pytest.mark.long
 def test_batch_norm_scores_the_same_in_a_fresh_process(job):
     model = Net()
     with aps.torch.attach(model, optimizer := sgd(model)):

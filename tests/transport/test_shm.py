@@ -77,6 +77,7 @@ async def test_no_ring_carries_the_arrays_of_zeros(serve):
 
 
 @pytest.mark.parametrize("size", [41 * BLOCK + 3, 81 * BLOCK + 3])
+@pytest.mark.long
 async def test_large_shards_have_larger_blocks_and_restore_as_small_ones(
     serve, transport, size, tmp_path
 ):
