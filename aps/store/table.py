@@ -271,7 +271,7 @@ class Table:
 
         def keep(reply: bytes) -> None:
             replies.pop(block - self.shard.window, None)  # the client sent this once it had that
-            replies[block] = reply
+            replies.setdefault(block, reply)  # a backup may have its primary's, which counts
             if watcher := self.watchers.pop((cursor.session, DATA_CONNECTION), None):
                 watcher(self)
 

@@ -63,9 +63,11 @@ def test_a_window_of_replies_is_kept_however_late_the_device_delivers_them(monke
     for length in table.shard.lengths:
         (slot := store.backend.take()).landing(length, 0)[0][:] = bytes(length)
         table.write(cursor, EXCHANGE, slot, 0)
+    cursor.replies[WINDOW] = b"the primary's"  # as a backup gets when it has caught up
     for arguments in late:
         fetch(*arguments)
     assert list(cursor.replies) == list(range(WINDOW, 2 * WINDOW))
+    assert cursor.replies[WINDOW] == b"the primary's"
 
 
 @pytest.mark.parametrize("check_finite", [True, False])

@@ -187,6 +187,8 @@ class Feed(Handler):
             if store.tables.get(table.id) is table:
                 self._copy(table, block)
                 yield True
+        while self._waiting:  # a device delivers in order, so earlier replies may be on their way
+            yield True
         for table in store.tables.values():
             for session, cursor in table.cursors.items():
                 for block, reply in cursor.replies.items():
