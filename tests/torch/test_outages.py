@@ -85,6 +85,7 @@ async def evicted(link, walker):
         lead.end(session.id, "the test says so")
 
     await link.job.on_servers(end())
+    await eventually(lambda: session.id not in link.job.servers[0].store.sessions)  # at a tick
     return session
 
 
