@@ -4,23 +4,13 @@ from typing import Any
 
 from lightning import pytorch as pl
 
-from aps.torch.client import AttachedClient
-from aps.torch.trainers import Run, checked
+from aps.torch.trainers import BaseCallback, Run
 
 __all__ = ["Callback"]
 
 
-class Callback(pl.Callback):
+class Callback(BaseCallback, pl.Callback):
     """`Trainer(callbacks=[aps.lightning.Callback()])`. The options are `attach`'s."""
-
-    def __init__(self, **options: Any) -> None:
-        self._options = checked(options)
-        self._run: Run | None = None
-
-    @property
-    def client(self) -> AttachedClient | None:
-        """What `attach` returned, while the trainer trains."""
-        return self._run.client if self._run else None
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         configs = trainer.lr_scheduler_configs if module.automatic_optimization else ()

@@ -6,23 +6,13 @@ import transformers
 from transformers import TrainerControl, TrainerState
 
 from aps.base.errors import UsageError
-from aps.torch.client import AttachedClient
-from aps.torch.trainers import Run, checked
+from aps.torch.trainers import BaseCallback, Run
 
 __all__ = ["Callback"]
 
 
-class Callback(transformers.TrainerCallback):
+class Callback(BaseCallback, transformers.TrainerCallback):
     """`Trainer(…, callbacks=[aps.transformers.Callback()])`. The options are `attach`'s."""
-
-    def __init__(self, **options: Any) -> None:
-        self._options = checked(options)
-        self._run: Run | None = None
-
-    @property
-    def client(self) -> AttachedClient | None:
-        """What `attach` returned, while the trainer trains."""
-        return self._run.client if self._run else None
 
     def on_train_begin(
         self, args: Any, state: TrainerState, control: TrainerControl, **parts: Any

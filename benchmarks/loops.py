@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from rig import Stand, mean_ms, side_by_side
+from rig import Stand, ms, side_by_side
 
 import aps
 from aps.base.access import Access
@@ -28,13 +28,6 @@ app = typer.Typer(add_completion=False)
 
 EXAMPLE = Path(__file__).parents[1] / "examples/pytorch/language_model.py"
 EVICT_AFTER = 2
-
-
-def ms(call, seconds=0.4):
-    async def step():
-        call()
-
-    return asyncio.run(mean_ms(step, seconds))
 
 
 def kibibytes(field):

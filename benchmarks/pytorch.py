@@ -1,6 +1,5 @@
 """What attach() costs, for docs/reference/performance.md. Linux only; `overlap` needs root."""
 
-import asyncio
 import itertools
 import multiprocessing
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import torch
 import typer
-from rig import PORT, Stand, isolate, mean_ms, side_by_side
+from rig import PORT, Stand, isolate, mean_ms, ms, side_by_side
 from torch import nn
 
 import aps
@@ -26,13 +25,6 @@ def resnet50():
     from transformers import ResNetConfig, ResNetForImageClassification
 
     return ResNetForImageClassification(ResNetConfig(num_labels=1000))
-
-
-def ms(call, seconds=0.4):
-    async def step():
-        call()
-
-    return asyncio.run(mean_ms(step, seconds))
 
 
 def train(model, optimizer, inputs):

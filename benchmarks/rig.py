@@ -76,6 +76,13 @@ async def mean_ms(step, seconds):
     return 1e3 * (time.perf_counter() - began) / count
 
 
+def ms(call, seconds=0.4):
+    async def step():
+        call()
+
+    return asyncio.run(mean_ms(step, seconds))
+
+
 def isolate(rate=None, round_trip=0):
     """Start this program again in a network namespace that has only loopback. Needs root.
 

@@ -192,7 +192,7 @@ class Binding:
                 session, self._declaration, self.param.arranged, before_ready
             )
         except MismatchError as error:
-            restored = session.restored_from
+            restored = session.founding.restored
             hint = (
                 f" (the job was restored from checkpoint {restored}; for a new job, use a new"
                 " --checkpoint-dir)"

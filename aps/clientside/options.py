@@ -20,6 +20,7 @@ log = logging.getLogger("aps")
 RANK = ("APS_RANK", "RANK", "SLURM_PROCID")
 WORKERS = ("APS_WORKERS", "WORLD_SIZE", "SLURM_NTASKS")
 RESTARTS = ("APS_RESTARTS",)
+TIMEOUT_SECONDS = 30.0
 SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers a batch script's and a shell's own step from here
 
 
@@ -51,7 +52,7 @@ class Options:
         name: str | None = None,
         readonly: bool = False,
         workers: int | None = None,
-        timeout: float = 30.0,
+        timeout: float = TIMEOUT_SECONDS,
         transport: str = "auto",
         compression: str | Compression | None = None,
         pull_dtype: Any = None,

@@ -125,11 +125,6 @@ class Session:
         return self._control.joined.consistency
 
     @property
-    def restored_from(self) -> int:
-        """The checkpoint that the job began at or went back to, or else 0."""
-        return self._control.founding.restored
-
-    @property
     def epochs(self) -> list[int]:
         """They change when a link goes over to a backup."""
         return [link.welcome.epoch for link in self.links]

@@ -193,7 +193,7 @@ class Hooks(ABC):
         if replicas > 1 and not standing.in_rounds:
             self._warn(f"the ranks of this DistributedDataParallel will drift apart; {way_out}")
 
-    def _notice_edits(self) -> list[str]:
+    def _notice_edits(self) -> None:
         if edited := self._edits.found():
             others, tensors = self._neighbour.trained_by_others, self._inventory.tensors
             if name := next((name for name in edited if name in self._trained), None):
@@ -201,7 +201,6 @@ class Hooks(ABC):
             strays = (n for n in edited if n not in self._trained and id(tensors[n]) not in others)
             if name := next(strays, None):
                 self._on_stray(name)
-        return edited
 
     def _on_stray(self, name: str) -> None:
         self._warn(

@@ -51,11 +51,9 @@ class Link:
         whole: bool = False,
     ) -> T:
         """With `looked`, the model is just updated. With `whole`, frozen tensors may change."""
-        self._tables.member.running()
-        assert self._worker
-        self.model.stale, self.model.touched = not looked, False
+        self.model.touched = False
         try:
-            return action(self._worker)
+            return self._carry_out(call, action, looked, whole)
         finally:
             if self.model.touched:
                 self.edits.mark_again()
@@ -66,6 +64,14 @@ class Link:
 
     def close(self) -> None:
         """This process is leaving, in order or not."""
+
+    def _carry_out(
+        self, call: str, action: Callable[[ModelWorker], T], looked: bool, whole: bool
+    ) -> T:
+        self._tables.member.running()
+        assert self._worker
+        self.model.stale = not looked
+        return action(self._worker)
 
 
 class IslandLink(Link):
@@ -95,31 +101,21 @@ class IslandLink(Link):
         self.model.update()
         self._together("attach", lead, whole=True)
 
-    def run(
-        self,
-        call: str,
-        action: Callable[[ModelWorker], T],
-        *,
-        looked: bool = False,
-        whole: bool = False,
-    ) -> T:
-        if not looked:
-            self.model.update()
-        try:
-            return self._together(call, lambda: action(cast(ModelWorker, self._worker)), whole)
-        finally:
-            if self.model.touched:
-                self.edits.mark_again()
-
     def any_rank(self, call: str, finding: str | None) -> str | None:
         return next(filter(None, self._island.gather(call, finding)), None)
 
     def close(self) -> None:
         self._island.close()
 
+    def _carry_out(
+        self, call: str, action: Callable[[ModelWorker], T], looked: bool, whole: bool
+    ) -> T:
+        if not looked:
+            self.model.update()
+        return self._together(call, lambda: action(cast(ModelWorker, self._worker)), whole)
+
     def _together(self, call: str, action: Callable[[], T], whole: bool) -> T:
         self.model.settle()
-        self.model.touched = False
         lead = partial(self._lead, action, whole)
         (result, standing, names), error = self._island.run(call, lead, self._parts)
         self._standing, self.model.touched = Standing(*standing), names is not None

@@ -16,6 +16,7 @@ from torch import distributed, nn
 from aps.base.errors import UsageError
 from aps.spec.algorithms import Downpour
 from aps.torch import attach, groups, schedules
+from aps.torch.client import AttachedClient
 
 log = logging.getLogger("aps")
 
@@ -23,10 +24,19 @@ MOST_REPLAYED = 200  # steps. Under Sync, the other workers wait meanwhile.
 GIVEN_BY_TRAINER = "model", "optimizer", "scheduler"
 
 
-def checked(options: dict[str, Any]) -> dict[str, Any]:
-    for name in options.keys() & GIVEN_BY_TRAINER:
-        raise UsageError(f"the callback takes the trainer's own {name}; leave out {name}=")
-    return options
+class BaseCallback:
+    """A callback's options, and its `Run` while the trainer trains."""
+
+    def __init__(self, **options: Any) -> None:
+        for name in options.keys() & GIVEN_BY_TRAINER:
+            raise UsageError(f"the callback takes the trainer's own {name}; leave out {name}=")
+        self._options = options
+        self._run: Run | None = None
+
+    @property
+    def client(self) -> AttachedClient | None:
+        """What `attach` returned, while the trainer trains."""
+        return self._run.client if self._run else None
 
 
 class Run:

@@ -29,6 +29,7 @@ from aps.clientside.keys.selection import Selection, row_layout
 from aps.clientside.keys.values import Key
 from aps.clientside.row_table import RemoteRows
 from aps.clientside.session import Session
+from aps.clientside.table import RemoteTable
 from aps.clientside.table_set import TableSet
 from aps.coq import Operation
 from aps.protocol import messages as m
@@ -108,19 +109,10 @@ class KeyTables:
 
     async def equip(self, key: Key, rule: Rule) -> None:
         """Have the servers compile a rule that pushes will bring."""
-        known, session = self._known_key(key), self._member.live()
-        await session.opened()
-        await self._find(session, known, False, asyncio.Event())
-        table = known.handle.remote
-        assert table
-        await table.equip("push", rule)
+        await (await self._remote(key)).equip("push", rule)
 
     async def clear_state(self, key: Key) -> None:
-        known, session = self._known_key(key), self._member.live()
-        await session.opened()
-        await self._find(session, known, False, asyncio.Event())
-        assert known.handle.remote
-        await known.handle.remote.clear_state()
+        await (await self._remote(key)).clear_state()
 
     async def settle(self) -> None:
         """Finish queued work, and wait for the rounds that it is part of."""
@@ -189,6 +181,13 @@ class KeyTables:
             name = limits.name("a key", f"{self._member.options.group}[{key!r}]")
             known = self._known[key] = KnownKey(key, name, self._tables.handle(name))
         return known
+
+    async def _remote(self, key: Key) -> RemoteTable:
+        known, session = self._known_key(key), self._member.live()
+        await session.opened()
+        await self._find(session, known, False, asyncio.Event())
+        assert known.handle.remote
+        return known.handle.remote
 
     def _moves(self, kind: int, key: Any, arrays: Any, role: str, rows: Any) -> list[Move]:
         self._member.running()

@@ -10,13 +10,13 @@ from aps.base import limits, loops
 from aps.base.errors import ApsError, StoppedError, UnavailableError, fields, is_outage
 from aps.clientside.binding import Call
 from aps.clientside.models.tables import ModelTables
+from aps.clientside.options import TIMEOUT_SECONDS
 from aps.clientside.session import Session
 from aps.protocol import messages as m
 
 log = logging.getLogger("aps")
 
 RECONNECT_SECONDS = 600.0
-TIMEOUT_SECONDS = 30.0  # a client's default
 LEAST_SECONDS = 2.0  # for a try to have a chance
 PAUSE_SECONDS = 0.1
 

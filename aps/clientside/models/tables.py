@@ -14,7 +14,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -65,6 +65,10 @@ class ModelTables:
     def buffers(self) -> list[ModelTable]:
         names = f"{self._root}/buffers", f"{self._root}/statistics"
         return [self._opened[name] for name in names if name in self._opened]
+
+    def holding(self, names: Collection[str] | None) -> list[ModelTable]:
+        """The trained tables that hold any of these tensors, or all of them for None."""
+        return [t for t in self.trained if names is None or any(name in names for name in t.names)]
 
     def refresh(self) -> None:
         """Follow tensors that have moved. Call it on the caller's thread, before any transfer."""

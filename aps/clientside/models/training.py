@@ -1,7 +1,7 @@
 """What an adapter's steps send: gradients for a rule on the servers, or local updates."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -67,10 +67,6 @@ class ServerTraining(Training):
     def __init__(self, tables: ModelTables, call: Call) -> None:
         super().__init__(tables, call)
         self.in_step = tables.main.mode.gathers
-
-    def tables_of(self, names: Collection[str] | None) -> list[ModelTable]:
-        trained = self._tables.trained
-        return [t for t in trained if names is None or any(name in names for name in t.names)]
 
     def equip(self, tables: Sequence[ModelTable], rules: Sequence[Rule]) -> None:
         """Have the servers compile what is new, such as a momentum that was 0 until now."""

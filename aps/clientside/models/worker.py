@@ -107,7 +107,7 @@ class ModelWorker:
         """A step on the servers, of the tables that hold `names`, or of all."""
         training = self._training
         assert isinstance(training, ServerTraining)
-        tables = training.tables_of(names)
+        tables = self._tables.holding(names)
         self.repeating(partial(training.equip, tables, rules))
         if self._drops_step():
             return
@@ -246,9 +246,8 @@ class ModelWorker:
         """Clear the state of the tables that hold `names`, or of all."""
         self.member.require_worker("reset the optimizer")
         self.wait()
-        for table in self._tables.trained:
-            if names is None or any(name in names for name in table.names):
-                self.call(table.clear_state)
+        for table in self._tables.holding(names):
+            self.call(table.clear_state)
 
     def repeating(self, action: Callable[[], T]) -> T:
         return self._outages.repeating(action)
