@@ -6,10 +6,11 @@ queue resumes them straight from a socket's callback, which saves a small step m
 """
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import types
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from aps.base import limits
@@ -96,12 +97,13 @@ class Operation:
 class QueuedCoroutine:
     """A coroutine in the queue."""
 
-    __slots__ = ("blockers", "coroutine", "done", "followers", "operation", "priority")
+    __slots__ = ("blockers", "coroutine", "done", "followers", "operation", "priority", "work")
 
     def __init__(
-        self, coroutine: Coroutine[Any, Any, None], operation: Operation, priority: int
+        self, coroutine: Coroutine[Any, Any, None], operation: Operation, priority: int, work: Any
     ) -> None:
         self.coroutine, self.operation, self.priority = coroutine, operation, priority
+        self.work = work
         self.done = False
         self.blockers = 0
         self.followers: list[QueuedCoroutine] = []
@@ -155,10 +157,14 @@ class CoQueue:
         operation: Operation,
         after: Iterable[QueuedCoroutine] = (),
         priority: int | None = None,
+        work: Any = None,
     ) -> QueuedCoroutine:
-        """Queue `coroutine`, to start once those in `after` have ended, well or badly."""
+        """Queue `coroutine`, to start once those in `after` have ended, well or badly.
+
+        It can be `withdrawn` if it names the `work` that it is a part of.
+        """
         queued = QueuedCoroutine(
-            coroutine, operation, operation.priority if priority is None else priority
+            coroutine, operation, operation.priority if priority is None else priority, work
         )
         operation._left += 1
         self._unfinished[queued] = None
@@ -241,6 +247,22 @@ class CoQueue:
         await signal
         return future.result()
 
+    @contextlib.contextmanager
+    def withdrawn(self) -> Iterator[list[tuple[Operation, Any]]]:
+        """End every coroutine that names its work, and give that work in the order it was queued.
+
+        Their operations stay unfinished within the block, so that it can queue the work anew.
+        """
+        taken = [queued for queued in self._unfinished if queued.work is not None]
+        works = list({id(each.work): (each.operation, each.work) for each in taken}.values())
+        for queued in taken:
+            queued.coroutine.close()
+            queued.done = True
+        self._heap[:] = sorted(entry for entry in self._heap if not entry[2].done)
+        yield works
+        for queued in taken:
+            self._finish(queued, None)
+
     def abort(self, error: Exception) -> None:
         """End every coroutine, and fail its operation with `error`."""
         for queued in list(self._unfinished):
@@ -253,7 +275,7 @@ class CoQueue:
             heapq.heappush(self._heap, (-queued.priority, next(self._tickets), queued))
 
     def _finish(self, queued: QueuedCoroutine, error: Exception | None) -> None:
-        queued.done = True
+        queued.done, queued.work = True, None
         del self._unfinished[queued]
         for follower in queued.followers:
             follower.blockers -= 1

@@ -11,11 +11,11 @@ import ray
 
 from aps.base import limits
 from aps.base.access import Access
-from aps.base.address import is_loopback
+from aps.base.address import Address, is_loopback, parse_one
 from aps.base.errors import ApsError, UnavailableError, UsageError
-from aps.base.loops import LoopThread
+from aps.base.loops import LoopThread, run_on_thread
 from aps.base.machine import allow_many_connections
-from aps.clientside import options
+from aps.clientside import options, resizing
 from aps.spec import plugins
 
 __all__ = ["Cluster"]
@@ -70,15 +70,37 @@ class Cluster:
         if not ray.is_initialized():
             raise UsageError("Ray isn't running here; call ray.init() first")
         self._require_reachable()
-        actor = ray.remote(_Shard).options(**self._options)
-        self._actors = [actor.remote() for _ in range(self._servers)]
+        self._actors = [self._new_actor() for _ in range(self._servers)]
         try:
-            self._addresses = self._serve()
-            self._require_reachable()  # an autoscaler may have added a node for them
+            self._addresses = self._serve(self._actors)
+            run_on_thread(resizing.introduce(self._addresses, Access(self._token)))
         except BaseException:
             self.stop()
             raise
         return self.address
+
+    def add_server(self) -> str:
+        """Start one more server, and return its address once the shares are equal again."""
+        lead, access = parse_one(self.address.split(",")[0]), Access(self._token)
+        limits.at_most(len(self._actors) + 1, limits.SERVERS, "servers", "use fewer")
+        run_on_thread(resizing.begin_job(lead, access))
+        actor = self._new_actor()
+        try:
+            [address] = self._serve([actor], lead)
+            self._actors.append(actor)
+            self._addresses.append(address)
+            run_on_thread(resizing.await_share(lead, parse_one(address), access))
+        except ApsError:
+            self._remove(actor)
+            raise
+        return address
+
+    def remove_server(self, address: str) -> None:
+        """Share that server's part out equally among the others, and stop it."""
+        index, access = resizing.removable(address, self.address), Access(self._token)
+        run_on_thread(resizing.remove(self._addresses, index, access))
+        ray.get(self._actors[index].close.remote())
+        self._remove(self._actors[index])
 
     def stop(self) -> None:
         actors, self._actors, running = self._actors, [], bool(self._addresses)
@@ -108,20 +130,29 @@ class Cluster:
                 "change the model; pass token=, or insecure=True if you trust it"
             )
 
-    def _serve(self) -> list[str]:
-        settings = self._device, self._plugins, self._public, self._token, self._folder
-        starting = [actor.serve.remote(*settings) for actor in self._actors]
+    def _new_actor(self) -> Any:
+        return ray.remote(_Shard).options(**self._options).remote()
+
+    def _remove(self, actor: Any) -> None:
+        if actor in self._actors:
+            del self._addresses[index := self._actors.index(actor)], self._actors[index]
+        ray.kill(actor)
+
+    def _serve(self, actors: list[Any], lead: Address | None = None) -> list[str]:
+        settings = self._device, self._plugins, self._public, self._token, self._folder, lead
+        starting = [actor.serve.remote(*settings) for actor in actors]
         try:
             addresses: list[str] = ray.get(starting, timeout=self._timeout)
         except ray.exceptions.GetTimeoutError:
             raise UnavailableError(
-                f"Ray didn't start {self._servers} servers with {self._options} in "
+                f"Ray didn't start {len(actors)} servers with {self._options} in "
                 f"{self._timeout:g} s; add nodes, or ask for less with actor_options="
             ) from None
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, ApsError):
                 raise error.cause from None
             raise
+        self._require_reachable()  # an autoscaler may have added a node for them
         return addresses
 
 
@@ -135,8 +166,10 @@ class _Shard:
         public: bool,
         token: str | None,
         folder: Path | None,
+        lead: Address | None,
     ) -> str:
         from aps.server import Server
+        from aps.serverside.settings import Offer
 
         allow_many_connections()
         host = ray.util.get_node_ip_address() if public else "127.0.0.1"
@@ -151,6 +184,7 @@ class _Shard:
                 insecure=public,
                 access=Access(token),
                 checkpoint_dir=folder,
+                offer=Offer("added", lead) if lead else None,
             ) as server:
                 self._stop = partial(asyncio.get_running_loop().call_soon_threadsafe, server.stop)
                 listening.set_result(str(server.address))

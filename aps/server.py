@@ -27,7 +27,7 @@ from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.departure import Departure
 from aps.serverside.roles import Roles
-from aps.serverside.settings import Reply, Settings
+from aps.serverside.settings import Offer, Reply, Settings
 from aps.spec.rules import Rule
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
@@ -40,6 +40,10 @@ TICK = 0.1
 FAREWELL_SECONDS = 2.0  # for the other shards to hear the lead's last events
 FAULT_SECONDS = 300.0  # to save in, when whatever would time that out may be what has failed
 OPEN = Access()
+NO_HEIR = (
+    "it is the job's lead, and has no backup to hand over to; run the job with etcd and "
+    "--backups 1, or end it with `aps stop`"
+)
 
 
 class Server:
@@ -72,6 +76,8 @@ class Server:
         join: Etcd | None = None,
         shards: int = 1,
         backups: int = 0,
+        offer: Offer | None = None,
+        launched: bool = False,
     ) -> None:
         self._host, self._port, self._advertise = parse_host(host), port, advertise
         self._insecure, self._certificate = insecure, certificate
@@ -81,6 +87,7 @@ class Server:
         self._failure: Exception | None = None
         self._fault: ApsError | None = None  # which, unlike a failure, leaves the shard readable
         self._over = False  # the whole job is ending, and not just this server
+        self._leaving = False  # so it takes on no other shard, as a backup or in a new job
         self._hurried = asyncio.Event()
         self._tasks = Tasks(self._on_fault)
         backend = open_device(device, self.stop, self._on_device_ready)
@@ -96,6 +103,10 @@ class Server:
             on_fault=self._on_fault,
             on_stop=self._on_stop,
             on_change=self._changed.set,
+            on_drain=self._on_drain,
+            leaving=lambda: self._leaving,
+            offer=offer,
+            launched=launched,
         )
 
     async def __aenter__(self) -> Self:
@@ -117,6 +128,7 @@ class Server:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._leaving = True
         async with self._stack:
             self._tasks.cancel()
             if self.election:
@@ -139,7 +151,7 @@ class Server:
         Raises if it could do neither, or if it stops because something in it has failed.
         """
         await self._stopping.wait()
-        self.roles.begin_leaving()
+        self._leaving = True
         if self._failure:
             raise self._failure
         if not self._over:
@@ -159,7 +171,8 @@ class Server:
                 "set APS_TOKEN to a secret, or pass --insecure if you trust this network",
                 server=self.address,
             )
-        public = public_address(self._host, self.address, self._advertise, self._join)
+        lead = settings.offer.lead if settings.offer else None
+        public = public_address(self._host, self.address, self._advertise, self._join or lead)
         own = f"{runtime.current().hostname()}:{self.address.port}"
         label = self._join.job if self._join else own
         return dataclasses.replace(settings, address=public and str(public), label=label)
@@ -178,14 +191,15 @@ class Server:
             self.election = Election(presence, self.roles, settings, self._changed, self._on_ended)
         else:
             self.roles = Roles(self.store, settings)
-            self.roles.become_primary(Standing(runtime.current().random_id()))
+            kind = settings.offer.kind if settings.offer else "founder"
+            self.roles.become_primary(Standing(runtime.current().random_id(), kind=kind))
         self._departure = Departure(self.roles, settings, self.election, self._hurried)
 
     def _node(self, address: str, found: Manifest | None) -> Node:
         """It says which shards it could restore, so that each goes to the server that has it."""
         node = f"{runtime.current().random_id():x}", address, self._shards, self._backups
         if not (self._folder and found):
-            return Node(*node)
+            return Node(*node, lent=bool(self._settings.offer))
         present = [file.index for file in self._folder.present(found)]
         if len(present) == len(found.files):
             present = list(range(self._shards))
@@ -230,6 +244,21 @@ class Server:
 
     def _on_stop(self, request: m.Stop, reply: Reply | None) -> None:
         self._tasks.start(self._end_job(request, reply))
+
+    def _on_drain(self, reply: Reply) -> None:
+        self._tasks.start(self._drain(reply))
+
+    async def _drain(self, reply: Reply) -> None:
+        try:
+            if (primary := self.roles.primary) and not primary.leads:
+                await self._departure.drain(primary)
+            elif not (self.election and self.election.backed_up):
+                raise UsageError(NO_HEIR)
+        except ApsError as error:
+            return reply(m.Refusal.of(error))
+        reply(m.Done())
+        await (primary.feed.gate.passed() if primary else asyncio.sleep(0))
+        return self.stop()
 
     async def _end_job(self, request: m.Stop, reply: Reply | None) -> None:
         try:

@@ -61,6 +61,8 @@ class Digest:
             workers=workers,
             readers=[c.name for c in clients if c.rank is None and c.state == "present"],
             servers=servers,
+            offers=self._offers(readings),
+            moves=self._moves(),
             table_count=max((shard.table_count for shard in known), default=0),
             tables=_tables(shards),
             overflows=_overflows(known),
@@ -117,6 +119,9 @@ class Digest:
                 recent.append(shard)
             server.device, server.received, server.sent = shard.device, shard.received, shard.sent
             server.backup_progress = report.backup
+            for held in self._lead.shares if self._lead and report.job else ():
+                if held.instance == report.instance:
+                    server.share, server.link, server.lent = held.share, held.link, held.lent
             server.memory, server.max_memory = shard.memory, shard.max_memory
             if server.state == "up" and len(recent) > 1:
                 # The median, so that compiling a kernel doesn't look like overload.
@@ -127,6 +132,17 @@ class Digest:
                 self._states[server.address] = server.state
                 self._note(*_server_news(server))
         return server
+
+    def _offers(self, readings: Sequence[Reading]) -> list[s.Offer]:
+        shares = self._lead.shares if self._lead else []
+        job = next((r.report.job for r in readings if r.report and r.report.lead), shares)
+        return [s.Offer(each.address, each.link, each.why or None) for each in shares[len(job) :]]
+
+    def _moves(self) -> list[s.Move]:
+        return [
+            s.Move(self._lead_time - move.age, move.cause, move.bytes, move.seconds, move.held)
+            for move in (self._lead.moves if self._lead else ())
+        ]
 
     def _rates(self, readings: Sequence[Reading]) -> s.Rates:
         rates, updates = s.Rates(), dict[str, float]()

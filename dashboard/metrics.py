@@ -52,6 +52,8 @@ SERVER: Readers[Server] = {
     "server_backed_up": ("1 if a backup can take over", lambda s: bool(s.backup)),
     "server_memory_bytes": ("Of shards and their state", lambda s: s.memory),
     "server_max_memory_bytes": ("The most that those may take", lambda s: s.max_memory),
+    "server_share_ratio": ("Of the model", lambda s: s.share),
+    "server_link_bytes_per_second": ("That its link carries each way", lambda s: s.link),
     "server_load_ratio": ("Of one core", lambda s: s.load),
     "server_received_bytes_total": ("Of blocks", lambda s: s.received),
     "server_sent_bytes_total": ("Of blocks", lambda s: s.sent),

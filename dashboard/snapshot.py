@@ -87,6 +87,25 @@ class Server(Struct, kw_only=True):
     sent: int = 0
     backup: str | None = None  # the address of one that can take over
     backup_progress: float | None = None  # 1 once it has caught up
+    share: float | None = None  # of the model, from 0 to 1
+    link: float | None = None  # bytes per second each way, where that has been measured
+    lent: bool = False
+
+
+class Offer(Struct, frozen=True):
+    """A server that has come to the job, and has no share."""
+
+    address: str
+    link: float | None
+    reason: str | None  # or else it is about to get one
+
+
+class Move(Struct, frozen=True):
+    time: float  # when it ended
+    cause: str
+    bytes: int  # that changed servers
+    seconds: float
+    held: float  # seconds for which writes waited
 
 
 class Table(Struct, kw_only=True):
@@ -152,6 +171,8 @@ class Snapshot(Struct, kw_only=True):
     workers: list[Worker] = []  # slowest first
     readers: list[str] = []
     servers: list[Server] = []
+    offers: list[Offer] = []
+    moves: list[Move] = []  # the latest
     table_count: int = 0
     tables: list[Table] = []
     overflows: list[Overflow] = []

@@ -8,9 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 from aps.dashboard.snapshot import Snapshot, Worker
-from aps.dashboard.words import count, duration, number
+from aps.dashboard.words import count, duration, link, number
 
 COLOURS = {"ok": "green", "idle": "", "warning": "yellow", "error": "red"}
+
+
+MOVES_SHOWN = 5
 
 
 def rendered(job: Snapshot) -> RenderableType:
@@ -44,13 +47,26 @@ def _parts(job: Snapshot) -> Iterator[RenderableType]:
             s.address,
             s.state,
             s.device,
+            s.share is not None and f"{s.share:.0%}{' lent' * s.lent}",
+            s.link and link(s.link),
             s.max_memory and decimal(s.memory),
             s.load is not None and f"{s.load:.0%}",
             s.backup,
         )
         for s in job.servers
     ]
-    yield from _table(("Server", "State", "Device", "Memory", "Load", "Backup"), servers)
+    yield from _table(
+        ("Server", "State", "Device", "Share", "Link", "Memory", "Load", "Backup"), servers
+    )
+    for offer in job.offers:
+        state = f"has no share, since {offer.reason}" if offer.reason else "is joining"
+        yield _text(f"{offer.address} {state}")
+    if job.moves:
+        moves = [
+            (f"{duration(job.time - e.time)} ago", decimal(e.bytes), f"{e.held:.2f} s", e.cause)
+            for e in job.moves[-MOVES_SHOWN:]
+        ]
+        yield from _table(("Move", "Moved", "Writes held", "Since"), moves)
     yield _text("")
     yield _text(f"{count(job.table_count, 'table')}, {count(len(job.readers), 'reader')}")
     if job.etcd and job.etcd.spares:

@@ -16,6 +16,7 @@ from aps.dashboard.probe import Probe
 from aps.dashboard.snapshot import Discovery, Snapshot
 from aps.discovery.directory import find, places_of
 from aps.protocol import messages as m
+from aps.protocol.job import address_of
 
 if TYPE_CHECKING:
     from aps.discovery.registry import Registry
@@ -37,6 +38,7 @@ class Watcher:
         listed = () if isinstance(where, Etcd) else where
         self._probes = self._named = [self._probe(Place(server)) for server in listed]
         self._registry: Registry | None = None
+        self._regrouped: m.Servers = ()  # the job, if only its lead can say what that is
         self._digest = Digest()
         self._surveys = itertools.count()
         self._stack = contextlib.AsyncExitStack()
@@ -47,20 +49,21 @@ class Watcher:
         discovery = await self._discover(self._registry) if self._registry else None
         if self._probes:
             await asyncio.wait([probe.ask(survey) for probe in self._probes], timeout=patience)
-        if not discovery and (added := await self._follow_job()):
+        if added := await self._follow_lead() or ([] if discovery else await self._follow_job()):
             await asyncio.wait([probe.ask(survey) for probe in added], timeout=patience)
         job = self._digest.add([probe.reading for probe in self._probes], time.time())
         if self._registry:
             job.address, job.etcd = spelled(self._where), discovery
-            for shard, server in enumerate(job.servers):
-                record = self._registry.records.get(shard)
+            slots = [server.slot for server in self._regrouped] or itertools.count()
+            for slot, server in zip(slots, job.servers, strict=False):
+                record = self._registry.records.get(slot)
                 server.backup = record.backup.address if record and record.backup else None
         return diagnosed(job)
 
     async def glance(self) -> Snapshot:
         """Two looks, which is the least that shows rates. Raises if no server answers."""
         if self._registry:
-            await find(self._registry, self._timeout)
+            await find(self._registry, self._timeout, 1)
         await self.look()
         if all(errors := [probe.reading.error for probe in self._probes]):
             raise next(filter(None, errors), ApsError(f"{spelled(self._where)} has no servers"))
@@ -95,17 +98,38 @@ class Watcher:
     async def _discover(self, registry: "Registry") -> Discovery:
         error = registry.trouble
         try:
-            if len(places := places_of(registry)) != len(self._probes):
-                await self._use(list(map(self._probe, places)))
+            if not self._probes:
+                await self._use(list(map(self._probe, places_of(registry, 1))))
+            if not self._regrouped and len(places := places_of(registry)) != len(self._probes):
+                await self._use([self._probes[0], *map(self._probe, places[1:])])
         except ApsError as absence:
-            error = error or (None if self._probes else absence)
+            error = error or (None if self._probes[1:] or self._regrouped else absence)
         busy = {node for r in registry.records.values() for node in (r.primary, r.backup)}
         spares = [node.address for node in registry.nodes if node not in busy]
         backups = max((record.primary.backups for record in registry.records.values()), default=0)
         return Discovery(backups, spares, str(error) if error else None)
 
+    async def _follow_lead(self) -> list[Probe]:
+        """Once servers have come or gone, the lead's list is the job. Return new probes."""
+        lead = self._probes[0] if self._probes else None
+        if not (lead and (report := lead.reading.report) and report.lead):
+            return []
+        before, self._regrouped = self._regrouped, report.job if report.regrouped else ()
+        if self._regrouped == before or not report.job:
+            return []
+        known = {p.reading.report.instance: p for p in self._probes if p.reading.report}
+        others = [known.get(s.instance) or self._probe(self._place_of(s)) for s in report.job[1:]]
+        await self._use([lead, *others])
+        return [probe for probe in others if not probe.reading.report]
+
+    def _place_of(self, server: m.ServerId) -> Place:
+        address = address_of(server, parse_one(self._probes[0].reading.address))
+        return self._registry.place_or(server.slot, address) if self._registry else Place(address)
+
     async def _follow_job(self) -> list[Probe]:
         """Any of a job's servers knows the others, so naming one is enough. Return new probes."""
+        if self._regrouped:
+            return []
         named = {p.reading.report.job for p in self._named if p.reading.report}
         if any(p.reading.report and p.reading.report.job not in (*named, ()) for p in self._probes):
             await self._use(self._named)  # they are in another job now
@@ -114,7 +138,5 @@ class Watcher:
         known = {r.instance: probe for r, probe in zip(reports, self._probes, strict=True) if r}
         if not all(reports) or not known.keys() < {server.instance for server in job}:
             return []
-        self._probes = [
-            known.get(s.instance) or self._probe(Place(parse_one(s.address))) for s in job
-        ]
+        self._probes = [known.get(s.instance) or self._probe(self._place_of(s)) for s in job]
         return [probe for probe in self._probes if probe not in known.values()]

@@ -24,3 +24,8 @@ def listed(items: Sequence[str]) -> str:
     if len(items) > NAMED + 1:
         items = [*items[:NAMED], f"{len(items) - NAMED:,} others"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def link(bytes_per_second: float) -> str:
+    megabits = bytes_per_second * 8e-6
+    return f"{megabits:.3g} Mbit/s" if megabits < 999.5 else f"{megabits / 1000:.3g} Gbit/s"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from aps.arrays.adopt import Sides, adopt
 from aps.base import limits
 from aps.base.errors import MismatchError, UsageError
+from aps.spec.placement import Placement
 
 Ids = NDArray[np.int64]
 
@@ -50,11 +51,14 @@ def require_within(ids: Ids, count: int, key: object) -> None:
 class Distinct:
     """The distinct ids of a list, ordered by server and then by row."""
 
-    def __init__(self, ids: Ids, servers: int, rows: int) -> None:
-        self._servers, self._most = servers, -(-rows // servers)  # rows on any one
-        keys = ids % servers * self._most + ids // servers if servers > 1 else ids
+    def __init__(self, ids: Ids, placement: Placement, rows: int) -> None:
+        self._servers, self._most, keys = placement.servers, rows, ids
+        if placement.servers > 1:
+            servers, places = placement.locate(ids)
+            self._most = placement.most_rows(rows)
+            keys = servers * self._most + places
         # With its position in its low bits, a key sorts stably, and faster than by argsort.
-        bits = 62 - rows.bit_length()
+        bits = 63 - max(self._most * self._servers, 2 * rows).bit_length()
         limits.at_most(ids.size, 2**bits, "ids in one call", "make several calls")
         keys = np.sort(keys << bits | np.arange(ids.size))
         self._order, keys = keys & (2**bits - 1), keys >> bits

@@ -76,39 +76,39 @@ def presenting(certificate: Path | None, key: Path | None) -> ssl.SSLContext | N
 
 
 @contextlib.contextmanager
-def sharing(token: str, where: Where) -> Iterator[None]:
-    """Let this user's other programs on this machine into the job, while this one lives."""
+def sharing(token: str, where: Where) -> Iterator[Path | None]:
+    """Let this user's other programs on this machine into the job, while this one lives.
+
+    Yields the file that has the token.
+    """
+    shared = None
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # with no home, they need APS_TOKEN
-            if path := _token_file(where):
-                path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                file = stack.enter_context(
-                    os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), "w")
-                )
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                stack.callback(path.unlink, missing_ok=True)
-                file.truncate()
-                print(token, file=file, flush=True)
-        yield
+            (path := _token_file(where)).parent.mkdir(0o700, parents=True, exist_ok=True)
+            file = stack.enter_context(os.fdopen(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), "w"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(path.unlink, missing_ok=True)
+            file.truncate()
+            print(token, file=file, flush=True)
+            shared = path
+        yield shared
 
 
 def _shared_token(where: Where) -> str | None:
-    with contextlib.suppress(OSError):
-        if path := _token_file(where):
-            with path.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:  # so its launcher is still running
-                    return file.read().strip()
+    with contextlib.suppress(OSError), _token_file(where).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:  # so its launcher is still running
+            return file.read().strip()
     return None
 
 
-def _token_file(where: Where) -> Path | None:
+def _token_file(where: Where) -> Path:
     if isinstance(where, Etcd):
         name = hashlib.sha256(str(where).encode()).hexdigest()
     elif is_loopback(where[0].host):
         name = str(where[0].port)
     else:
-        return None
+        name = str(where[0])
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(cache, "aps", "tokens", name)

@@ -23,6 +23,7 @@ GROUPS = 16, 65_536  # elements that share a scale, in a compressed block
 TENSORS = 100_000  # per table
 TABLES = 65_536
 SERVERS = 1024
+BUCKETS = 4096  # in a job, rounded up to a multiple of its first servers
 CONNECTIONS = 8192  # per server; a client has two
 SESSIONS = 8192
 QUEUED = 262_144  # coroutines per client

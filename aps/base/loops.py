@@ -69,3 +69,9 @@ async def everyone(work: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+def run_on_thread(work: Coroutine[Any, Any, T]) -> T:
+    """For a call that blocks, and may be made where a loop is already running."""
+    with contextlib.closing(LoopThread("aps-request")) as thread:
+        return thread.submit(work).result()

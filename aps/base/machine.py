@@ -6,11 +6,13 @@ import functools
 import math
 import os
 import resource
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from aps.base import limits
 
+FAR_AWAY = "192.0.2.1"  # reserved for examples. Only its route is looked up.
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -46,6 +48,25 @@ def lack_of_descriptors(error: OSError) -> str | None:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return f"this process has its limit of {limit:,} open files; raise `ulimit -n`"
     return None
+
+
+def source_toward(host: str = FAR_AWAY) -> str | None:
+    """This machine's address on its route there. Connecting a datagram socket sends nothing."""
+    with contextlib.suppress(OSError):
+        family, *_, where = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
+        with socket.socket(family, socket.SOCK_DGRAM) as sock:
+            sock.connect(where)
+            return str(sock.getsockname()[0])
+    return None
+
+
+def outward_address() -> str:
+    """This machine's address as others would most likely dial it."""
+    import psutil
+
+    found = (each for own in psutil.net_if_addrs().values() for each in own)
+    own = (e.address for e in found if e.family == socket.AF_INET and e.address[:4] != "127.")
+    return source_toward() or next(own, "127.0.0.1")
 
 
 def _caps(controller: str, *files: str) -> Iterator[list[int]]:

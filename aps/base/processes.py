@@ -38,8 +38,8 @@ class Family:
         return self.children[-1]
 
     def bury(self, child: "subprocess.Popen[bytes]") -> None:
-        """End whatever a child that has exited left running, and forget it."""
-        _signal(child, signal.SIGKILL)
+        """Kill a child and whatever it has left running, and forget it."""
+        _kill(child)
         self.children.remove(child)
 
     def end(self, ask: signal.Signals = signal.SIGTERM) -> None:
@@ -55,10 +55,7 @@ class Family:
                     child.wait(deadline - time.monotonic())
         finally:  # even after a second Ctrl-C
             for child in children:
-                _signal(child, signal.SIGKILL)
-                child.wait()
-                for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
-                    pipe.close()
+                _kill(child)
 
     def __enter__(self) -> "Family":
         return self
@@ -81,6 +78,13 @@ def _uninterrupted() -> Iterator[None]:
         for number in handled:
             handlers.callback(signal.signal, number, signal.signal(number, put_off))
         yield
+
+
+def _kill(child: "subprocess.Popen[bytes]") -> None:
+    _signal(child, signal.SIGKILL)
+    child.wait()
+    for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
+        pipe.close()
 
 
 def _signal(child: "subprocess.Popen[bytes]", number: int) -> None:

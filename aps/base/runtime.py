@@ -43,6 +43,20 @@ class Runtime:
     def hostname(self) -> str:
         return socket.gethostname()
 
+    def machine(self) -> str:
+        """A name that processes share if they share a link. A container has a link of its own."""
+        with contextlib.suppress(OSError):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return f"{boot}/{Path('/proc/self/ns/net').stat().st_ino}"
+        return self.hostname()
+
+    def traffic(self) -> dict[str, tuple[int, int]]:
+        """The bytes that each network interface has received and sent, apart from loopback."""
+        import psutil
+
+        counters = psutil.net_io_counters(pernic=True).items()
+        return {name: (c.bytes_recv, c.bytes_sent) for name, c in counters if name[:2] != "lo"}
+
     async def connect(self, address: Address) -> socket.socket:
         """A TCP socket that doesn't block."""
         loop, failure = asyncio.get_running_loop(), OSError()

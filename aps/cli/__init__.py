@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 from aps.base.errors import ApsError
-from aps.cli import bench, checkpoint, dashboard, demo, export, run, serve, status, stop
+from aps.cli import (
+    bench,
+    checkpoint,
+    dashboard,
+    demo,
+    drain,
+    export,
+    join,
+    run,
+    serve,
+    status,
+    stop,
+)
 
 
 def main() -> None:
@@ -22,7 +34,9 @@ def main() -> None:
     app.callback()(_options)
     app.command()(demo.demo)
     app.command(context_settings={"allow_interspersed_args": False})(run.run)
+    app.command()(join.join)
     app.command()(serve.serve)
+    app.command()(drain.drain)
     app.command()(status.status)
     app.command()(dashboard.dashboard)
     app.command()(checkpoint.checkpoint)

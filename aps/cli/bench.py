@@ -10,8 +10,10 @@ import typer
 import uvloop
 
 from aps.base import limits
+from aps.base.access import Access
 from aps.base.address import parse
 from aps.cli import server_options as option
+from aps.clientside.resizing import lead_at
 from aps.discovery.directory import Directory
 from aps.launch.bench import Workload, measure
 from aps.launch.cluster import LocalCluster
@@ -65,4 +67,5 @@ def bench(
 async def _count(address: str) -> int:
     with contextlib.closing(Directory(parse(address))) as directory:
         await directory.open(timeout=30)
-        return len(directory.places)
+        welcome = await lead_at(directory.lead, Access.of(directory.where), 30)
+        return len(welcome.job or welcome.founders or await directory.listed(30))

@@ -66,7 +66,8 @@ def _train(address: str, held_out: model.Examples, console: "Console") -> tuple[
         watcher = stack.enter_context(blocking.Client(weights, address=address, readonly=True))
         # The matrices are too small for BLAS's threads, which would only fight for cores.
         env = {"APS_ADDRESS": address, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        workers = stack.enter_context(Workers(python("aps.demo.worker"), WORKERS, env))
+        workers = stack.enter_context(Workers(python("aps.demo.worker"), range(WORKERS), env))
+        workers.start()
 
         def show() -> None:
             watcher.recv_param()

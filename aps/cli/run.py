@@ -3,7 +3,9 @@
 import contextlib
 import os
 import secrets
-import shutil
+import shlex
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +13,17 @@ import typer
 import uvloop
 
 from aps.base import limits
-from aps.base.access import Access, sharing
-from aps.base.address import parse, parse_etcd, parse_one, reachable, spelled
+from aps.base.access import Access, sharing, trusting
+from aps.base.address import Address, advertised, parse, parse_etcd, parse_one, reachable, spelled
 from aps.base.errors import ApsError, UsageError
-from aps.base.processes import SAVING_SECONDS, Family, first_failure, start_servers
+from aps.base.machine import outward_address
+from aps.base.processes import SAVING_SECONDS, Failure, Family, first_failure, start_servers
 from aps.cli import server_options as option
 from aps.clientside.admin import live_servers
+from aps.clientside.resizing import introduce
 from aps.dashboard.launch import launched
-from aps.launch.workers import Workers
+from aps.launch.reservation import Reservation
+from aps.launch.workers import Workers, require_runnable
 
 
 def run(
@@ -26,9 +31,7 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     servers: Annotated[int, typer.Option(min=1, max=limits.SERVERS)] = 1,
     workers: Annotated[int, typer.Option(min=1, max=limits.SESSIONS)] = 1,
-    max_restarts: Annotated[
-        int, typer.Option(min=0, help="How many times each worker may fail and be started again.")
-    ] = 0,
+    max_restarts: option.MaxRestarts = 0,
     dashboard: Annotated[bool, typer.Option(help="Serve a page about the job.")] = True,
     dashboard_port: option.Port = 0,
     report: Annotated[
@@ -55,10 +58,10 @@ def run(
 
     Each worker gets APS_ADDRESS, APS_TOKEN, APS_RANK and APS_WORKERS. Servers take ports from
     --port upward. If a worker fails and has no restarts left, the rest are ended and its status is
-    this command's.
+    this command's. Otherwise it waits for the workers that `aps join` has added too.
     """
-    if not shutil.which(command[0]):
-        raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
+    require_runnable(command)
+    etcd = parse_etcd(join) if join else None
     if report and not dashboard:
         raise UsageError("--report saves the dashboard's page, so drop --no-dashboard")
     if report and (report.expanduser().is_dir() or not report.expanduser().parent.is_dir()):
@@ -67,9 +70,9 @@ def run(
         "shards": shards or (join and max(servers // (1 + backups), 1)),
         "exit_when_done": exit_when_done and not max_restarts,  # or they might go early
     }
-    each = option.for_each(servers, context.params | adjusted)
+    each = [[*own, "--launched"] for own in option.for_each(servers, context.params | adjusted)]
     env = _access(insecure, tls_cert)
-    if join and uvloop.run(live_servers(job := parse_etcd(join))):
+    if (job := etcd) and uvloop.run(live_servers(job)):
         if not (insecure or Access.of(None).token):
             raise UsageError(
                 f"{job} is already running; choose another name, or `aps stop` it. "
@@ -78,23 +81,62 @@ def run(
         typer.echo(f"aps: {job} is already running, so this run becomes part of it", err=True)
     family = Family(SAVING_SECONDS) if checkpoint_dir or backups else Family()
     with family, contextlib.ExitStack() as finale:
-        listening = [str(reachable(parse_one(a))) for a in start_servers(family, each, env)]
-        env["APS_ADDRESS"], started = join or ",".join(listening), family.children
-        typer.echo(f"aps: the job is at {spelled(parse(env['APS_ADDRESS']))}", err=True)
-        if token := env["APS_TOKEN"]:
-            for name in [join] if join else listening:
-                finale.enter_context(sharing(token, parse(name)))
+        bound = [parse_one(address) for address in start_servers(family, each, env)]
+        listening, started = [str(reachable(address)) for address in bound], family.children
+        env["APS_ADDRESS"] = join or ",".join(listening)
+        where, authority = parse(env["APS_ADDRESS"]), env["APS_TLS_CA"]
+        access = Access(env["APS_TOKEN"] or None, trusting(Path(authority)) if authority else None)
+        uvloop.run(introduce([] if etcd else listening, access))
+        reservation = finale.enter_context(Reservation(where, access, range(workers)))
+        typer.echo(f"aps: the job is at {spelled(where)}", err=True)
+        names = [parse(name) for name in ([join] if join else listening)]
+        files = [finale.enter_context(sharing(token, n)) for n in names if (token := access.token)]
+        made = files[0] if files and not Access.of(None).token else None
+        public = str(etcd or _public(bound[0], advertise))
+        _invite(public, command, bool(checkpoint_dir or backups), made)
         if dashboard:
             url = finale.enter_context(launched(env, dashboard_port))
             typer.echo(f"aps: its dashboard is at {url}", err=True)
             if report:
                 finale.callback(_save, url, report)
-        with Workers(command, workers, env, max_restarts) as running:
-            failure = running.wait(lambda: None if backups else first_failure("server", started))
+
+        def check() -> Failure | None:
+            return None if backups else first_failure("server", started)
+
+        with Workers(command, range(workers), env, max_restarts) as running:
+            running.start()
+            failure = running.wait(check)
+        failure = failure or _outlast_joiners(reservation, check)
         unsaved = [server for server in started if checkpoint_dir and server.poll() is None]
     if failure := failure or first_failure("server", unsaved):
         typer.echo(f"aps: {failure.text}, so the job was ended", err=True)
         raise typer.Exit(failure.status)
+
+
+def _public(bound: Address, advertise: str | None) -> Address:
+    if advertise:
+        return advertised(advertise, bound.port)
+    return bound if reachable(bound) == bound else Address(outward_address(), bound.port)
+
+
+def _invite(address: str, command: list[str], lendable: bool, token_file: Path | None) -> None:
+    """`token_file` is given if nobody but this command knows the token."""
+    joining = shlex.join(["aps", "join", address, *["--serve"] * lendable, "--", *command])
+    typer.echo(f"aps: to add to it, run: {joining}", err=True)
+    if token_file:
+        advice = "another machine needs that as APS_TOKEN"
+        typer.echo(f"aps: the job's token is in {token_file}, and {advice}", err=True)
+
+
+def _outlast_joiners(
+    reservation: Reservation, check: Callable[[], Failure | None]
+) -> Failure | None:
+    reservation.finish()
+    if reservation.others:
+        typer.echo("aps: the workers here are done; waiting for those that have joined", err=True)
+    while reservation.others and not check():
+        time.sleep(0.05)
+    return check()
 
 
 def _access(insecure: bool, certificate: Path | None) -> dict[str, str]:

@@ -7,6 +7,7 @@ import logging
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,7 +15,7 @@ import uvloop
 
 from aps.base import limits
 from aps.base.access import Access, presenting, trusting
-from aps.base.address import parse_etcd
+from aps.base.address import Address, Etcd, Place, parse, parse_one, reachable
 from aps.base.errors import ApsError, UsageError
 from aps.base.machine import allow_many_connections
 from aps.base.processes import (
@@ -28,6 +29,8 @@ from aps.base.processes import (
 )
 from aps.base.tasks import Tasks
 from aps.cli import server_options as option
+from aps.cli.lending import terms_of
+from aps.clientside.resizing import introduce, lead_at
 from aps.kernels.devices import expand
 from aps.spec import plugins
 
@@ -63,24 +66,55 @@ def serve(
             help="Run this many servers, on ports from --port upward.  [default: one per device]",
         ),
     ] = None,
+    # For aps's own launchers
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+    launched: Annotated[bool, typer.Option("--launched", hidden=True)] = False,
+    kind: Annotated[str | None, typer.Option(hidden=True)] = None,
+    rank: Annotated[list[int] | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Run a shard server, or several. It prints `serving on HOST:PORT` once it is ready."""
+    """Run a shard server, or several. It prints `serving on HOST:PORT` once it is ready.
+
+    With --join and a lead's address, it is lent to that job: it gets a share of the model, and
+    gives that back when it is told to stop.
+    """
+    job = _job(join) if join else None
+    late = bool(kind) or isinstance(job, Address)
     if (processes := processes or len(expand(device))) > 1:
-        return _supervise(option.for_each(processes, context.params), bool(checkpoint_dir), backups)
+        inherited = [
+            name for name in ("host", "evict_after") if late and not option.is_given(context, name)
+        ]
+        each = option.for_each(processes, context.params | dict.fromkeys(inherited))
+        own = None if join else _own_access(tls_cert)
+        return _supervise(each, saves=bool(checkpoint_dir), apart=late or bool(backups), own=own)
 
     from aps.server import Server
+    from aps.serverside.settings import Offer
 
     logging.basicConfig(format="%(asctime)s aps: %(message)s", datefmt="%H:%M:%S")
     allow_many_connections()
     try:
         if checkpoint_every and not checkpoint_dir:
             raise UsageError("--checkpoint-every needs --checkpoint-dir too")
-        if not join and (shards or backups):
+        if not isinstance(job, Etcd) and (shards or backups):
             raise UsageError("--shards and --backups need --join etcd://HOST:PORT/JOB too")
-        if join and not shards:
+        if job and not (shards or late):
             raise UsageError("--join needs --shards too, to say how many the job has")
-        certificate, access = presenting(tls_cert, tls_key), Access.of(None)
+        if late and checkpoint_dir and kind != "added":
+            raise UsageError("a lent server saves to the lead's folder, so drop --checkpoint-dir")
+        certificate = presenting(tls_cert, tls_key)
+        offer, access = None, _own_access(tls_cert, job if late else None)
+        if job and late:
+            terms = uvloop.run(terms_of(job, access))
+            host = host if option.is_given(context, "host") else terms.host
+            evict_after = (
+                evict_after if option.is_given(context, "evict_after") else terms.evict_after
+            )
+            shards, backups, lead = (
+                terms.shards,
+                terms.backups,
+                job if isinstance(job, Address) else None,
+            )
+            offer = Offer("added" if kind == "added" else "lent", lead, tuple(rank or ()))
         every = limits.CHECKPOINT_SECONDS if checkpoint_every is None else checkpoint_every
         with contextlib.redirect_stdout(sys.stderr):  # the first line out must be ours
             rules = [rule for name in dict.fromkeys(plugin or ()) for rule in plugins.load(name)]
@@ -94,13 +128,15 @@ def serve(
             evict_after=limits.number("--evict-after", evict_after),
             exit_when_done=exit_when_done,
             insecure=insecure,
-            access=Access(access.token, (access.tls or trusting(tls_cert)) if tls_cert else None),
+            access=access,
             certificate=certificate,
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=limits.number("--checkpoint-every", every),
-            join=parse_etcd(join) if join else None,
+            join=job if isinstance(job, Etcd) else None,
             shards=shards or 1,
             backups=backups,
+            offer=offer,
+            launched=launched,
         )
         uvloop.run(_run(server, parent))
     except ApsError as error:
@@ -110,12 +146,32 @@ def serve(
         raise typer.Exit(1) from None
 
 
-def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
-    """Stand for several servers: they go when this is told to, or when the job has lost one."""
+def _own_access(certificate: Path | None, lent_to: Etcd | Address | None = None) -> Access:
+    """How a server dials the others. A job speaks TLS everywhere or nowhere."""
+    access = Access.of((lent_to,) if isinstance(lent_to, Address) else lent_to)
+    if lent_to and access.tls and not certificate:
+        raise UsageError("APS_TLS_CA is set, so this server needs --tls-cert to be dialled")
+    return Access(access.token, (access.tls or trusting(certificate)) if certificate else None)
+
+
+def _job(join: str) -> Etcd | Address:
+    """Of a full list, the lead is enough."""
+    where = parse(join)
+    return where if isinstance(where, Etcd) else where[0]
+
+
+def _supervise(each: list[list[str]], *, saves: bool, apart: bool, own: Access | None) -> None:
+    """Stand for several servers: they go when this is told to, or when the job has lost one.
+
+    Those that are `apart` go on without each other. `own` is given if they are a whole job, and
+    says how to dial them.
+    """
     signals: list[int] = []
-    with Family(SAVING_SECONDS) if saves or backups else Family() as family:
+    with Family(SAVING_SECONDS) if saves or apart else Family() as family:
         addresses = start_servers(family, each)
         servers = family.children
+        if own:
+            uvloop.run(introduce([str(reachable(parse_one(a))) for a in addresses], own))
 
         def on_signal(number: int, frame: object) -> None:
             for server in servers if signals else ():  # the first is passed on as the family ends
@@ -130,7 +186,7 @@ def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
         while not (signals or failure):
             if not any(running := [server.poll() is None for server in servers]):
                 break
-            if backups or all(running):
+            if apart or all(running) or (own and _were_drained(addresses, running, own)):
                 whole = time.monotonic()
             elif time.monotonic() > whole + GRACE_SECONDS:
                 break
@@ -140,6 +196,18 @@ def _supervise(each: list[list[str]], saves: bool, backups: int) -> None:
     if failure := failure or first_failure("server", servers):
         typer.echo(f"aps: {failure.text}", err=True)
         raise typer.Exit(failure.status)
+
+
+def _were_drained(addresses: list[str], running: list[bool], access: Access) -> bool:
+    """Does the job go on without those that have exited?"""
+    with contextlib.suppress(ApsError):
+        lead = Place(reachable(parse_one(addresses[0])))
+        welcome = uvloop.run(lead_at(lead, access, 1))
+        slots = {
+            server.slot for server in welcome.job or welcome.founders if server.kind == "founder"
+        }
+        return bool(slots) and all(running[slot] for slot in slots)
+    return False
 
 
 async def _run(server: "Server", parent: int | None) -> None:

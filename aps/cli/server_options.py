@@ -1,7 +1,7 @@
 """The options of `aps serve`, which `aps run` takes too."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +35,18 @@ def for_each(servers: int, given: Mapping[str, Any]) -> list[list[str]]:
             own.append(f"--advertise={public}")
         each.append(shared + own)
     return each
+
+
+def is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return bool(source and source.name != "DEFAULT")
+
+
+def repeated(context: typer.Context, names: Iterable[str]) -> list[str]:
+    """These options as they were given, for another command."""
+    given = {f"--{_dashed(name)}": context.params[name] for name in names}
+    lists = {flag: v if isinstance(v, list | tuple) else [v] for flag, v in given.items() if v}
+    return [flag if v is True else f"{flag}={v}" for flag, values in lists.items() for v in values]
 
 
 def _dashed(name: str) -> str:
@@ -102,9 +114,13 @@ CheckpointEvery = Annotated[
     float | None, typer.Option(min=0, metavar="SECONDS", help="0 means never.  [default: 600]")
 ]
 Join = Annotated[
-    str | None, typer.Option(metavar="etcd://HOST:PORT/JOB", help="Take a place in this job.")
+    str | None,
+    typer.Option(metavar="HOST:PORT|etcd://HOST:PORT/JOB", help="Take a place in this job."),
 ]
 Shards = Annotated[
     int | None, typer.Option(min=1, max=limits.SERVERS, help="How many that job has.")
 ]
 Backups = Annotated[int, typer.Option(min=0, max=1, help="How many each of those has.")]
+MaxRestarts = Annotated[
+    int, typer.Option(min=0, help="How many times each worker may fail and be started again.")
+]

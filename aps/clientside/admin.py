@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from aps.base import runtime
 from aps.base.access import Access
-from aps.base.address import Etcd, Place, Where, parse_one
+from aps.base.address import Address, Etcd, Place, Where, parse_one
 from aps.base.errors import ApsError, UnavailableError
 from aps.discovery.directory import Directory
+from aps.discovery.records import LENT
 from aps.protocol import messages as m
+from aps.protocol.job import address_of
 from aps.transport.channel import Channel
 from aps.transport.dial import greet
 
@@ -18,19 +20,27 @@ if TYPE_CHECKING:
     from aps.discovery.registry import Registry
 
 
-async def ask_once(place: Place, access: Access, request: m.Message, timeout: float) -> m.Message:
-    channel = Channel(place, access, runtime.current().random_id(), timeout)
+@contextlib.asynccontextmanager
+async def opened(
+    place: Place, access: Access, timeout: float, session: int = 0
+) -> AsyncIterator[Channel]:
+    channel = Channel(place, access, session or runtime.current().random_id(), timeout)
     try:
         await channel.open()
-        return await channel.ask(request)
+        yield channel
     finally:
         channel.close(ApsError())
+
+
+async def ask_once(place: Place, access: Access, request: m.Message, timeout: float) -> m.Message:
+    async with opened(place, access, timeout) as channel:
+        return await channel.ask(request)
 
 
 async def save_job(where: Where, access: Access, timeout: float) -> int:
     with contextlib.closing(Directory(where)) as directory:
         await directory.open(timeout)
-        saved = await ask_once(directory.places[0], access, m.Save(), timeout)
+        saved = await ask_once(directory.lead, access, m.Save(), timeout)
     assert isinstance(saved, m.Saved)
     return saved.checkpoint
 
@@ -51,7 +61,7 @@ async def live_servers(where: Etcd) -> int:
 async def stop_job(where: Where, access: Access, timeout: float, *, force: bool = False) -> None:
     """Stop every server that answers. Then raise, if any didn't."""
     if not isinstance(where, Etcd):
-        return await _stop(map(Place, where), access, timeout, force)
+        return await _stop(map(Place, await _founders(where, access)), access, timeout, force)
     from aps.discovery.registry import Registry
 
     async with Registry(where) as registry:
@@ -61,7 +71,8 @@ async def stop_job(where: Where, access: Access, timeout: float, *, force: bool 
         if not force:
             await _require_no_orphan(registry, access, timeout)
         try:
-            await _stop(map(registry.place, registry.records), access, timeout, force)
+            founders = [registry.place(shard) for shard in registry.records if shard < LENT]
+            await _stop(founders, access, timeout, force)
         except UnavailableError:
             if not force:
                 raise
@@ -71,11 +82,23 @@ async def stop_job(where: Where, access: Access, timeout: float, *, force: bool 
     return None
 
 
+async def _founders(listed: tuple[Address, ...], access: Access) -> Sequence[Address]:
+    """Those that came later go when the lead does. The lead knows the rest better than a list."""
+    with contextlib.suppress(OSError, ApsError):
+        async with asyncio.timeout(1):
+            welcome = await greet(lead := listed[0], access)
+        leads = not welcome.job or welcome.job[0].instance == welcome.instance
+        superseded = len(listed) == 1 or welcome.generation or welcome.regrouped or welcome.loss
+        if leads and superseded and (job := welcome.job or welcome.founders):
+            return [lead, *(address_of(each, lead) for each in job[1:] if each.kind == "founder")]
+    return listed
+
+
 async def _require_no_orphan(registry: "Registry", access: Access, timeout: float) -> None:
     """A shard that has no record can't be asked to save."""
     recorded = {node for record in registry.records.values() for node in record.holders}
     for node in registry.nodes:
-        if len(registry.records) < node.shards and node not in recorded:
+        if any(s not in registry.records for s in range(node.shards)) and node not in recorded:
             welcome = None
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(timeout):

@@ -88,8 +88,8 @@ class Binding:
         return self._latest.mode
 
     @property
-    def blocks(self) -> int:
-        return self._latest.blocks
+    def stripes(self) -> int:
+        return self._latest.stripes
 
     @property
     def rules(self) -> m.Patterns:

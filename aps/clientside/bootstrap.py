@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.errors import (
     CheckpointError,
     EvictedError,
@@ -22,13 +23,21 @@ Servers = tuple[m.ServerId, ...]  # a job's, in order
 
 
 async def found(
-    channels: Sequence[Channel], known: Servers, identity: int, *, discovered: bool
+    channels: Sequence[Channel],
+    slots: Sequence[int] | None,
+    known: Servers,
+    identity: int,
+    *,
+    discovered: bool,
 ) -> tuple[Servers, m.Founding]:
-    """A client that has been in a job brings its servers and its identity, and joins no other."""
+    """A client that has been in a job brings its servers and its identity, and joins no other.
+
+    `slots` are the servers' shards in etcd, if the client didn't take them all from its address.
+    """
     # A channel gets a new welcome whenever it reconnects, so each job is read here, once.
     jobs = {channel: channel.welcome.job for channel in channels}
     identities = {channel: channel.welcome.identity for channel in channels}
-    job = tuple(m.ServerId(c.welcome.instance, str(c.address), c.welcome.label) for c in channels)
+    job = _job_of(channels, slots)
     _require_distinct(job)
     stale = {c: old for c, old in jobs.items() if old and _instances(old) != _instances(job)}
     for old in stale.values():
@@ -39,7 +48,7 @@ async def found(
     if bound := next((c for c, old in jobs.items() if old and c not in stale), None):
         founding = await bound.expect(bind, m.Founding)  # another client was first
     else:
-        founding = await _propose(channels, bind)
+        founding = await _propose(channels, bind, regrouped=slots is not None)
     survivors = [] if bound else [(old, identities[channel]) for channel, old in stale.items()]
     for before, was in (known, identity), *survivors:
         if was and (was != founding.identity or (survivors and not founding.restored)):
@@ -76,9 +85,12 @@ def _arbiter(channels: Sequence[Channel]) -> Channel:
     return min(channels, key=lambda channel: channel.welcome.instance)
 
 
-async def _propose(channels: Sequence[Channel], bind: m.Bind) -> m.Founding:
+async def _propose(channels: Sequence[Channel], bind: m.Bind, *, regrouped: bool) -> m.Founding:
     try:
-        return replace(await _choose(channels), saves=any(c.welcome.saves for c in channels))
+        saves, loss = any(c.welcome.saves for c in channels), channels[0].welcome.loss
+        chosen = await _choose(channels, bind.job)
+        loss, run = "; ".join(filter(None, [chosen.loss, loss])), runtime.current().random_id()
+        return replace(chosen, saves=saves, loss=loss, regrouped=regrouped, run=run)
     except CheckpointError:
         # Another client may have been first, and its job's checkpoints have replaced those listed.
         with contextlib.suppress(EvictedError, MismatchError):
@@ -86,7 +98,7 @@ async def _propose(channels: Sequence[Channel], bind: m.Bind) -> m.Founding:
         raise
 
 
-async def _choose(channels: Sequence[Channel]) -> m.Founding:
+async def _choose(channels: Sequence[Channel], job: Servers) -> m.Founding:
     """The newest checkpoint that every server can restore its part of."""
     lead = channels[0].welcome
     shelves = await everyone(channel.expect(m.Browse(), m.Shelf) for channel in channels)
@@ -103,12 +115,12 @@ async def _choose(channels: Sequence[Channel]) -> m.Founding:
     highest = max(shelf.highest for shelf in shelves)
     faults = {number: text for shelf in shelves for number, text in shelf.damage.items()}
     groups = {number: found for shelf in shelves for number, found in shelf.groups.items()}
-    if newest := await _first_usable(channels, sorted(groups, reverse=True), faults):
+    if newest := await _first_usable(channels, job, sorted(groups, reverse=True), faults):
         founding = m.Founding(next(iter(jobs)), lead.label, newest, highest)
         spoilt = {group: flaw for group, flaw in groups[newest].items() if flaw}
         sound = [n for n in groups if spoilt and all(groups[n].get(g) == "" for g in spoilt)]
         earlier = await _first_usable(
-            channels, sorted((n for n in sound if n < newest), reverse=True), faults
+            channels, job, sorted((n for n in sound if n < newest), reverse=True), faults
         )
         notes = list(spoilt.values())
         if earlier and len(spoilt) == len(groups[newest]):
@@ -120,20 +132,20 @@ async def _choose(channels: Sequence[Channel]) -> m.Founding:
         return replace(founding, loss="; ".join(filter(None, [*notes, later])))
     if faults:
         raise CheckpointError(
-            f"these servers can't restore their job: {_listed(faults)}. Give them one shared "
-            "folder, or list as many as saved it, in the same order and with their own folders"
+            f"these servers can't restore their job: {_listed(faults)}. Every file must be in the "
+            "folder of one of them"
         )
     return m.Founding(lead.instance, lead.label, 0, highest)
 
 
 async def _first_usable(
-    channels: Sequence[Channel], numbers: Sequence[int], faults: dict[int, str]
+    channels: Sequence[Channel], job: Servers, numbers: Sequence[int], faults: dict[int, str]
 ) -> int:
     """Or 0. What is wrong with those before it is added to `faults`."""
     for number in numbers:
         try:
             text = await _recall(channels, number)
-            await everyone(c.ask(m.Vouch(text, i, len(channels))) for i, c in enumerate(channels))
+            await everyone(c.ask(m.Vouch(text, i, job)) for i, c in enumerate(channels))
         except CheckpointError as error:
             faults[number] = str(error)
         else:
@@ -180,6 +192,13 @@ async def _require_replaced_gone(
         else:
             raise mismatch(before, job) from None
         raise UnavailableError(f"{error}, but {advice}", **fields(error)) from None
+
+
+def _job_of(channels: Sequence[Channel], slots: Sequence[int] | None) -> Servers:
+    named = zip(channels, slots or range(len(channels)), strict=True)
+    return tuple(
+        m.ServerId(c.welcome.instance, str(c.address), c.welcome.label, slot=s) for c, s in named
+    )
 
 
 def _instances(job: Servers) -> list[int]:

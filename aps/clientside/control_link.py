@@ -2,24 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from aps.base import limits, runtime
-from aps.base.address import Etcd, Place
 from aps.base.errors import ApsError, StoppedError, UnavailableError
 from aps.base.loops import everyone
 from aps.base.meter import Meter
-from aps.clientside.bootstrap import found
+from aps.clientside.finding import Finder
+from aps.clientside.job_map import JobMap
 from aps.clientside.options import Options
+from aps.discovery.directory import Directory
 from aps.protocol import messages as m
-from aps.protocol.job import evicted
+from aps.protocol.job import evicted, restarted
 from aps.transport.channel import Channel
 
 log = logging.getLogger("aps")
 
 FIRST_NOTICE, LATER_NOTICES = 3.0, 30.0  # seconds of waiting before it is logged
 
+T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
 Met = TypeVar("Met", m.Done, m.Told)
 
@@ -29,19 +34,21 @@ class ControlLink:
 
     Only `Session` calls it. Its coroutines and `close` run on the session's control thread. Any
     thread may read its attributes, and call `report` and `note_failure`. It calls `on_failure` at
-    most once, and `error` is set before that.
+    most once, and `error` is set before that. It calls `on_move` after each move, and
+    begins any request to every server again, on the servers of the new `map`.
     """
 
     def __init__(
         self,
         options: Options,
         session: int,
-        places: Sequence[Place],
+        directory: Directory,
         previous: "ControlLink | None",
         meter: Meter,
+        on_move: Callable[[], None],
         on_failure: Callable[[ApsError], None],
     ) -> None:
-        self.job: tuple[m.ServerId, ...] = previous.job if previous else ()
+        self.map: JobMap = previous.map if previous else JobMap.listed([directory.lead])
         self.founding: m.Founding = previous.founding if previous else m.Founding()
         self.joined: m.Joined | None = None
         self.workers = options.workers
@@ -51,23 +58,26 @@ class ControlLink:
         self._failure: BaseException | None = None  # that the worker is leaving for
         self._meter = meter
         self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
-        self._discovered = isinstance(options.where, Etcd)
-        (lead, *others), access = places, options.access
-        self._channels = [
-            Channel(
-                lead, access, session, options.timeout, self._fail, self._hear_lead, self._heartbeat
-            ),
-            *(Channel(other, access, session, options.timeout, self._fail) for other in others),
-        ]
+        self._directory, self._on_move = directory, on_move
+        self._channel = partial(
+            Channel,
+            access=options.access,
+            session=session,
+            timeout=options.timeout,
+            on_failure=self._fail,
+        )
+        lead = self._channel(directory.lead, on_notice=self._hear_lead, heartbeat=self._heartbeat)
+        self._channels = [lead]
+        self._opening: dict[Channel, asyncio.Task[None]] = {}
+        self._placed: m.Placed | None = None  # the lead's latest word
+        self._attempts: dict[asyncio.Future[Any], None] = {}  # that the next move interrupts
         self._waiting: str | None = None
         self._notice_due = 0.0
 
     async def join(self, request: m.Join) -> None:
-        await everyone(channel.open() for channel in self._channels)
-        known, identity = self.job, self.founding.identity
-        self.job, founding = await found(
-            self._channels, known, identity, discovered=self._discovered
-        )
+        known, identity = self.map, self.founding.identity
+        await self._channels[0].open()
+        founding = await self._unless_moved(partial(self._find, known, identity))
         went_back_while_joined = identity and founding.restored
         if founding != self.founding and (founding.loss or went_back_while_joined):
             loss = founding.loss or "the writes after it are lost"
@@ -94,23 +104,34 @@ class ControlLink:
 
     async def places(self) -> list[dict[int, int]]:
         """How many rounds this worker has passed, by server and table."""
-        answers = await everyone(channel.ask(m.Places()) for channel in self._channels)
+        answers = await self.ask_all(m.Places())
         return [answer.rounds for answer in answers if isinstance(answer, m.Places)]
 
     async def furthest(self) -> int:
         """The most rounds that this worker has passed, in any table on any server."""
-        asked = (channel.expect(m.Furthest(), m.Furthest) for channel in self._channels)
-        return max(answer.rounds for answer in await everyone(asked))
+        answers = await self.ask_all(m.Furthest())
+        return max(answer.rounds for answer in answers if isinstance(answer, m.Furthest))
 
     async def ask_all(self, request: m.Message) -> list[m.Message]:
-        return await everyone(channel.ask(request) for channel in self._channels)
+        async def ask(channel: Channel) -> m.Message:
+            if not (generation := self.map.placement.generation):
+                return await channel.ask(request)
+            await self._reach(channel, generation)  # or a new server might not know of the move
+            dated = (
+                replace(request, generation=generation)
+                if isinstance(request, m.Places)
+                else request
+            )
+            return await channel.ask(dated)
+
+        return await self._unless_moved(lambda: everyone(map(ask, self._channels)))
 
     async def decide(self, request: m.Message) -> None:
         """Ask the lead for a change, and wait until every shard has made it."""
         await self.reach((await self.ask(request, m.Done)).event)
 
     async def reach(self, event: int) -> None:
-        await everyone(self._reach(channel, event) for channel in self._channels)
+        await self._unless_moved(lambda: everyone(self._reach(c, event) for c in self._channels))
 
     async def leave(self) -> None:
         await self.ask(self._farewell(refused=False), m.Done)
@@ -131,7 +152,53 @@ class ControlLink:
             stream.send(self._farewell(refused))  # spares the others a wait, if it gets through
         self.error = self.error or error
         for channel in self._channels:
-            channel.close(error)
+            self._close(channel, error)
+
+    async def _find(self, known: JobMap, identity: int) -> m.Founding:
+        if not (placed := self._placed):
+            finder = Finder(self._directory, self._channel, self._timeout)
+            self.map, self._channels, founding = await finder.founders(
+                self._channels[0], known, identity
+            )
+            return founding
+        if identity not in (0, placed.founding.identity):
+            raise restarted(self._channels[0].address)
+        return placed.founding
+
+    async def _unless_moved(self, begin: Callable[[], Awaitable[T]]) -> T:
+        """Begin it again at each move, until it ends."""
+        while True:
+            self._attempts[attempt := asyncio.ensure_future(begin())] = None
+            try:
+                await asyncio.wait([attempt])
+            finally:
+                del self._attempts[attempt]
+                attempt.cancel()
+            if not attempt.cancelled():
+                return attempt.result()
+
+    def _follow(self, placed: m.Placed) -> None:
+        if self._placed and self._placed.placement == placed.placement:
+            return
+        lead, *others = self._channels
+        old = dict(zip((s.instance for s in self.map.job[1:]), others, strict=False))
+        self._placed, self._channels = placed, [lead]
+        for server in placed.job[1:]:
+            if not (channel := old.pop(server.instance, None)):
+                channel = self._channel(self._directory.place_of(server))
+                self._opening[channel] = channel.open_soon(server.instance)
+            self._channels.append(channel)
+        for attempt in self._attempts:
+            attempt.cancel()
+        for channel in old.values():
+            self._close(channel, ApsError())
+        self.map = JobMap(placed.job, placed.placement, [c.place for c in self._channels])
+        self._on_move()
+
+    def _close(self, channel: Channel, error: ApsError) -> None:
+        if opening := self._opening.pop(channel, None):
+            opening.cancel()
+        channel.close(error)
 
     async def _fall_in(self, *, mid_step: bool) -> None:
         """Each shard has put this worker in its own first open round. Make those agree."""
@@ -160,7 +227,9 @@ class ControlLink:
         return m.Leave(refused, text, self._heartbeat())
 
     def _hear_lead(self, notice: m.Message) -> None:
-        if isinstance(notice, m.Ended):
+        if isinstance(notice, m.Placed):
+            self._follow(notice)
+        elif isinstance(notice, m.Ended):
             self._fail(evicted(notice.reason))
         elif isinstance(notice, m.Status) and notice.member:
             self.workers = notice.workers

@@ -16,6 +16,8 @@ from aps.transport.stream import Stream
 class Route(Protocol):
     """One table's traffic on a link."""
 
+    answered: int  # the last exchange that needs no more replies
+
     def on_ack(self, sequence: int, block: int, credit: int, staleness: int) -> None: ...
     def on_refused(self, refused: Refused) -> None: ...
     def landing(self, ticket: int, block: int, length: int) -> list[memoryview]: ...
@@ -34,12 +36,12 @@ class DataLink(Lasting):
         self,
         place: Place,
         access: Access,
-        session: int,
+        hello: Hello,
         timeout: float,
         queue: CoQueue,
         on_failure: Callable[[ApsError], None],
     ) -> None:
-        super().__init__(place, access, Hello("data", session), timeout, on_failure)
+        super().__init__(place, access, hello, timeout, on_failure)
         self.writable = Signal(queue)  # there is a stream, with room in it
         self._arriving: Route | None = None  # whose block is part of the way in
         self._queue = queue
@@ -55,6 +57,10 @@ class DataLink(Lasting):
         if self.stream:
             self.stream.write(pack(OPEN, 0, table, 0, 0, 0, 0))
             self.stream.flush()
+
+    def say_answered(self, table: int) -> None:
+        if self.stream and table in self._routes:
+            self.stream.write(pack(OPEN, 0, table, self._routes[table].answered, 0, 0, 0))
 
     def remove(self, table: int) -> None:
         """For a table that is about to be dropped, and has no work left."""
@@ -108,7 +114,7 @@ class DataLink(Lasting):
         self._arriving = None
         for table, route in self._routes.items():
             route.on_new_stream()
-            stream.write(pack(OPEN, 0, table, 0, 0, 0, 0))
+            stream.write(pack(OPEN, 0, table, route.answered, 0, 0, 0))
         self.on_turn()
 
     def _beat(self, stream: Stream) -> None:

@@ -32,7 +32,7 @@ class FragmentedSteps(LocalSteps):
 
     def __init__(self, binding: Binding, algorithm: DiLoCo) -> None:
         super().__init__(binding, algorithm)
-        self._fragments = min(algorithm.fragments, binding.blocks)
+        self._fragments = min(algorithm.fragments, binding.stripes)
         self._flight: Flight | None = None
         self._turn = 0  # which fragment goes next, modulo their number
         # The session's id, barriers and orders when `_turn` was last set to this worker's round.

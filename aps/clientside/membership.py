@@ -92,9 +92,7 @@ class Membership:
         if session.over:
             session.end_if_failed()
             self.running()
-            session = self._session = Session(
-                self.options, self._directory.places, session.queue, session
-            )
+            session = self._session = Session(self.options, self._directory, session.queue, session)
             session.background(session.open())
         return session
 
@@ -119,9 +117,7 @@ class Membership:
             self._directory = directory = Directory(self.options.where)
             try:
                 await directory.open(self.options.timeout)
-                session = self._session = Session(
-                    self.options, directory.places, queue, self._session
-                )
+                session = self._session = Session(self.options, directory, queue, self._session)
                 await session.open()
                 await begin(session)
                 self._process = os.getpid()

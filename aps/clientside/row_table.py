@@ -1,4 +1,4 @@
-"""A table of rows as one session sees it. Row r is row r // S of server r % S."""
+"""A table of rows as one session sees it."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from aps.base.errors import NonFiniteError
 from aps.clientside.row_transfer import Batch, RowRead, RowTransfer, RowWrite
 from aps.clientside.table import RemoteTable
 from aps.clientside.transfer import Transfer
+from aps.clientside.writes_and_reads import Read, Write
 from aps.coq import Operation, QueuedCoroutine
 from aps.protocol import messages as m
 from aps.protocol.frames import GRAD
@@ -38,37 +39,46 @@ class RemoteRows(RemoteTable):
 
     def write_rows(self, operation: Operation, ids: Ids, write: RowWrite, check: bool) -> None:
         self._write_counts[self.attached.table] += 1
-        sort = self._when_settled(write.source, partial(self._sort, ids, write, check))
+        write.table, write.ids, write.check_finite = self, ids, check
+        self._queue_write(operation, write)
+
+    def pull_rows(self, operation: Operation, ids: Ids, target: Buffer) -> None:
+        self._queue_read(operation, read := RowRead(target, table=self, ids=ids))
+        operation.on_cancel.append(partial(self._cancel, read))
+
+    def _queue_write(self, operation: Operation, write: Write) -> None:
+        assert isinstance(write, RowWrite)
+        sort = self._when_settled(write.source, partial(self._sort, write))
         earlier = [
             *self._filled,
             *(queued for transfer in self._transfers for queued in transfer.tail),
         ]
-        gate = (self._queue.put(sort, operation, earlier),)
+        gate = (self._queue.put(sort, operation, earlier, work=write),)
         for transfer in self._transfers:
             transfer.queue_write(operation, write, gate)
 
-    def pull_rows(self, operation: Operation, ids: Ids, target: Buffer) -> None:
-        distinct, layout = self._distinct(ids), self.layout
+    def _queue_read(self, operation: Operation, read: Read) -> None:
+        assert isinstance(read, RowRead)
+        distinct, layout = self._distinct(read.ids), self.layout
         found = np.empty((distinct.size, layout.width), layout.element)
-        read = RowRead(target, batches=self._batches(distinct, found))
+        read.batches = self._batches(distinct, found)
         for transfer in self._transfers:
             transfer.queue_read(operation, read, ())
-        spread = self._when_settled(target, partial(_spread, read, distinct, found))
+        spread = self._when_settled(read.target, partial(_spread, read, distinct, found))
         earlier = [*self._filled, *(transfer.tail[-1] for transfer in self._transfers)]
-        self._filled = (self._queue.put(spread, operation, earlier),)
-        operation.on_cancel.append(partial(self._cancel, read))
+        self._filled = (self._queue.put(spread, operation, earlier, work=read),)
 
-    async def _when_settled(self, buffer: Buffer, work: Callable[[], None]) -> None:
-        if buffer.sides:
+    async def _when_settled(self, buffer: Buffer | None, work: Callable[[], None]) -> None:
+        if buffer and buffer.sides:
             await self._settle(buffer)
         work()
 
-    def _sort(self, ids: Ids, write: RowWrite, check_finite: bool) -> None:
-        distinct, layout = self._distinct(ids), self.layout
+    def _sort(self, write: RowWrite) -> None:
+        distinct, layout = self._distinct(ids := write.ids), self.layout
         given = np.frombuffer(_only(write.source).read(0, ids.size * layout.width), layout.element)
         given = given.reshape(ids.size, layout.width)
         values = distinct.sums(given, layout.master) if write.kind == GRAD else distinct.last(given)
-        if check_finite and not on_host(values).finite():
+        if write.check_finite and not write.sequence and not on_host(values).finite():
             raise NonFiniteError(
                 f"the rows for table {write.source.table!r} hold NaN or infinity, or a repeated "
                 "id's sum overflows, so nothing was sent; skip this step, or lower the "
@@ -79,11 +89,12 @@ class RemoteRows(RemoteTable):
         write.batches, write.refused = self._batches(distinct, values), False
 
     def _distinct(self, ids: Ids) -> Distinct:
-        return Distinct(ids.reshape(-1), len(self.session.links), self.layout.shapes[0][0])
+        return Distinct(ids.reshape(-1), self.session.placement, self.layout.shapes[0][0])
 
     def _batches(self, distinct: Distinct, values: NDArray[Any]) -> dict[Transfer, list[Batch]]:
-        batches = {}
-        for transfer, (rows, start) in zip(self._transfers, distinct.by_server(), strict=False):
+        batches, lists = {}, dict(zip(self.session.links, distinct.by_server(), strict=True))
+        for transfer in self._transfers:
+            rows, start = lists[transfer.link]
             ours = values[start : start + rows.size]
             count = math.ceil(rows.size / self.layout.rows_per_block)
             stride = math.ceil(rows.size / count) if count else 1  # blocks of like size

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aps.arrays.ids import Ids
 from aps.base.errors import ProtocolError
 from aps.base.limits import WINDOW
 from aps.clientside.transfer import Transfer
@@ -18,13 +19,19 @@ from aps.transport.stream import Stream
 Batch = tuple[NDArray[np.int64], NDArray[Any]]  # a block's rows, by the shard's numbers; values
 
 
+def _no_ids() -> Ids:
+    return np.empty(0, np.int64)
+
+
 @dataclass(slots=True)
 class RowWrite(Write):
+    ids: Ids = field(default_factory=_no_ids)
     batches: dict[Transfer, list[Batch]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class RowRead(Read):
+    ids: Ids = field(default_factory=_no_ids)
     batches: dict[Transfer, list[Batch]] = field(default_factory=dict)
 
 

@@ -1,25 +1,26 @@
 """One membership of a job: a data link to each server, and a control link on a thread.
 
-A session rides out lost connections. Anything worse ends it, along with all its queued work.
+A session rides out lost connections and moves. Anything worse ends it, with all its queued work.
 """
 
 import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable, Coroutine, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from aps.base import runtime
-from aps.base.address import Place
 from aps.base.errors import ApsError, EvictedError, UnavailableError, for_good
 from aps.base.loops import LoopThread, everyone
 from aps.base.tasks import fault
 from aps.clientside.control_link import ControlLink
 from aps.clientside.data_link import DataLink
+from aps.clientside.job_map import JobMap
 from aps.clientside.options import Options
-from aps.coq import CoQueue
+from aps.coq import CoQueue, Operation
+from aps.discovery.directory import Directory
 from aps.protocol import messages as m
 from aps.spec.consistency import Consistency
 from aps.spec.plan import Plan
@@ -28,6 +29,13 @@ T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
 
 JOIN_TRIES = 20  # in a row, since a client is turned away each time that the job goes back
+
+
+class Movable(Protocol):
+    """A table of a session's."""
+
+    def move(self, unfinished: Sequence[tuple[Operation, Any]]) -> None:
+        """Use the session's new links, and queue these writes and pulls again, in order."""
 
 
 class Session:
@@ -41,7 +49,7 @@ class Session:
     def __init__(
         self,
         options: Options,
-        places: Sequence[Place],
+        directory: Directory,
         queue: CoQueue,
         previous: "Session | None" = None,
     ) -> None:
@@ -50,14 +58,19 @@ class Session:
         self.barriers = 0  # that this worker has passed
         self.orders = 0  # that it has had from a controller
         self.paced = False  # it may be waiting for other workers
-        access = dataclasses.replace(options.access, transport=options.transport)
-        self.links = [
-            DataLink(place, access, self.id, options.timeout, queue, self.end) for place in places
-        ]
         last = previous._control if previous else None
         self._control: ControlLink = ControlLink(
-            options, self.id, places, last, self._meter, self._end_from_thread
+            options,
+            self.id,
+            directory,
+            last,
+            self._meter,
+            self._move_from_thread,
+            self._end_from_thread,
         )
+        self._tables: dict[Movable, None] = {}
+        self._linking: asyncio.Task[None] | None = None
+        self._use(self._control.map)
         self._join = m.Join(
             options.name,
             options.group,
@@ -65,6 +78,7 @@ class Session:
             1 if options.restarted else options.workers,
             options.rank,
             consistency=options.consistency,
+            machine=runtime.current().machine(),
         )
         self._turned_away: list[EvictedError] = []  # the sessions just before, which never joined
         if previous:
@@ -110,9 +124,9 @@ class Session:
         return max(link.trouble for link in self.links)
 
     @property
-    def job(self) -> list[int]:
-        """Its servers' instances. They change only when the job goes back to a checkpoint."""
-        return [server.instance for server in self._control.job]
+    def run(self) -> int:
+        """It changes only when the job goes back to a checkpoint."""
+        return self._control.founding.run
 
     @property
     def founding(self) -> m.Founding:
@@ -127,7 +141,7 @@ class Session:
     @property
     def epochs(self) -> list[int]:
         """They change when a link goes over to a backup."""
-        return [link.welcome.epoch for link in self.links]
+        return [link.epoch for link in self.links]
 
     @property
     def rank(self) -> int | None:
@@ -145,13 +159,21 @@ class Session:
         joined = self._control.joined
         assert joined
         self.barriers, self.paced = joined.barriers, joined.paced
-        servers = zip(self.links, self._control.job, strict=True)
-        await self.unless_ended(everyone(link.open(server.instance) for link, server in servers))
+        self._move()
+        while self._linking and not self._linking.done():
+            await self.unless_ended(asyncio.wait([self._linking]))
+        self.require_unended()
         self._opened.set()
 
     async def opened(self) -> None:
         if not self._opened.is_set():
             await self.unless_ended(self._opened.wait())
+
+    def add(self, table: Movable) -> None:
+        self._tables[table] = None
+
+    def discard(self, table: Movable) -> None:
+        del self._tables[table]
 
     def background(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` that queued transfers depend on. If it fails, they do."""
@@ -281,11 +303,56 @@ class Session:
         self._ended.set_result(error)
         for future in self._awaited:
             future.cancel()
-        for link in self.links:
-            link.close(error)
+        self._close_links(error)
         self.queue.abort(error)
         self._thread.loop.call_soon_threadsafe(self._control.close, error)
         self._thread.close()
+
+    def _use(self, job_map: JobMap) -> None:
+        options, generation = self.options, job_map.placement.generation
+        access = dataclasses.replace(options.access, transport=options.transport)
+        hello = m.Hello("data", self.id, generation=generation)
+        self._map, self.placement = job_map, job_map.placement
+        self.links = [
+            DataLink(place, access, hello, options.timeout, self.queue, self.end)
+            for place in job_map.places
+        ]
+
+    def _close_links(self, error: ApsError) -> None:
+        if self._linking:
+            self._linking.cancel()
+        for link in self.links:
+            link.close(error)
+
+    def _move(self) -> None:
+        """Take up the latest map. Each unfinished write and pull begins again, on the new shards.
+
+        A write that was before the move's cut finds their cursors past it, and so just ends.
+        """
+        job_map = self._control.map
+        if self._ended.done() or (self._linking and job_map is self._map):
+            return
+        self._close_links(ApsError())
+        self._use(job_map)
+        with self.queue.withdrawn() as unfinished:
+            by_table: dict[object, list[tuple[Operation, Any]]] = {}
+            for operation, work in unfinished:
+                by_table.setdefault(work.table, []).append((operation, work))
+            for table in self._tables:
+                table.move(by_table.get(table, ()))
+        self._linking = asyncio.create_task(self._link(job_map.job))
+
+    async def _link(self, job: m.Servers) -> None:
+        servers = zip(self.links, job, strict=True)
+        await everyone(link.open_soon(server.instance) for link, server in servers)
+
+    def _move_from_thread(self) -> None:
+        def move() -> None:
+            if self._linking:  # or `open` is about to
+                self._move()
+
+        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+            self._loop.call_soon_threadsafe(move)
 
     async def _call(self, work: Coroutine[Any, Any, T]) -> T:
         """Run one of the control link's coroutines, on its thread."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Literal
@@ -15,6 +16,7 @@ from aps.clientside.writes_and_reads import Fragment, Read, Write
 from aps.coq import Operation, QueuedCoroutine
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, EXCHANGE, GRAD, LIVE, REPLIES
+from aps.shards import Shard
 from aps.spec.consistency import Async
 from aps.spec.layout import FLOATS
 from aps.spec.rules import Hyper, Rule
@@ -27,7 +29,8 @@ class RemoteTable:
 
     Only `TableHandle` makes one, and it serves a single session. Work may be queued at once, and
     starts to move after `open`. On each shard, writes and pulls happen in the order that they
-    were queued. `attached` may be from an earlier session, so the table's number comes with `open`.
+    were queued, and a move keeps that order.
+    `attached` may be from an earlier session, so the table's number comes with `open`.
     """
 
     _transfer_type = Transfer
@@ -43,16 +46,10 @@ class RemoteTable:
         self._opened = asyncio.Event()
         self._equipped: set[Hashable] = set()
         self._halved = self._options.halved and self.layout.dtype in ("float32", "float64")
-        self._transfers: list[Transfer] = []
-        self.blocks = 0  # in all the shards
-        shards = self.layout.shards(len(session.links), attached.home)
-        for link, shard in zip(session.links, shards, strict=True):
-            if shard.size:
-                transfer = self._transfer_type(
-                    link, self._queue, self.layout, shard, self.blocks, self._new_residual()
-                )
-                self._transfers.append(transfer)
-                self.blocks += len(transfer.blocks)
+        self._residual = self._new_residual()
+        self._transfers = self._new_transfers()
+        self.stripes = math.ceil(self.layout.size / self.layout.stripe)
+        session.add(self)
 
     @property
     def versions(self) -> list[int]:
@@ -64,12 +61,8 @@ class RemoteTable:
         return max(transfer.staleness for transfer in self._transfers)
 
     def spans(self, fragment: Fragment) -> list[tuple[int, int]]:
-        """The start and stop of each of its blocks."""
-        return [
-            transfer.blocks[block]
-            for transfer in self._transfers
-            for block in transfer.numbers(fragment)
-        ]
+        """The start and stop of each of its stripes."""
+        return self.layout.blocks(Shard(0, self.layout.size))[fragment.first :: fragment.stride]
 
     async def rounds_passed(self) -> int:
         await self.opened()
@@ -85,9 +78,25 @@ class RemoteTable:
         if not self._opened.is_set():
             await self.session.unless_ended(self._opened.wait())
 
-    def assume_versions(self, versions: Sequence[int]) -> None:
-        """The caller's values are of these, one for each shard, though nothing was pulled here."""
-        for transfer, version in zip(self._transfers, versions, strict=True):
+    def move(self, unfinished: Sequence[tuple[Operation, Write | Read]]) -> None:
+        old, self._transfers, self._pulled_into = self._transfers, self._new_transfers(), None
+        begun = (w.sequence for _, w in unfinished if isinstance(w, Write) and w.sequence)
+        sequence = next(begun, None)
+        for transfer in self._transfers:
+            transfer.succeed(old, sequence)
+            if self.id:
+                transfer.open(self.id)
+        if self._residual:
+            self._residual.note_move()
+        for operation, work in unfinished:
+            if isinstance(work, Write):
+                self._queue_write(operation, work)
+            else:
+                self._queue_read(operation, work)
+
+    def assume_version(self, version: int) -> None:
+        """The caller's values are of this version, though nothing was pulled here."""
+        for transfer in self._transfers:
             transfer.saw(version)
 
     def is_current_in(self, buffer: Buffer, total: int) -> bool:
@@ -109,7 +118,7 @@ class RemoteTable:
                 await (
                     self._give_up() if operation.error else session.decide(m.Initialised(self.id))
                 )
-        self.assume_versions([0] * len(self._transfers))
+        self.assume_version(0)
 
     def begin(self, calls: int = 1) -> Operation:
         """With room for this many writes and pulls. Each is a gate and a coroutine per shard."""
@@ -131,8 +140,7 @@ class RemoteTable:
         replies, self._pulled_into = Read(write.source, REPLIES), None
         self._write_counts[self.attached.table] += 1
         self._write(operation, write, check_finite, replies)
-        for transfer in self._transfers:
-            transfer.queue_read(operation, replies, ())
+        self._queue_read(operation, replies)
 
     def pull(
         self,
@@ -144,9 +152,7 @@ class RemoteTable:
         fragment: Fragment | None = None,
     ) -> None:
         read, self._pulled_into = Read(target, cut, self._halved and not exact, fragment), target
-        gate = (self._queue.put(self._settle(target), operation),) if target.sides else ()
-        for transfer in self._transfers:
-            transfer.queue_read(operation, read, gate)
+        self._queue_read(operation, read)
         operation.on_cancel.append(partial(self._cancel, read))
 
     async def finish(self, operation: Operation) -> None:
@@ -182,13 +188,22 @@ class RemoteTable:
         """Have the table dropped. The session's end does that too, so a failure adds nothing."""
         for transfer in self._transfers:
             transfer.link.remove(self.id)
+        self.session.discard(self)
         with contextlib.suppress(UnavailableError):
             await self.session.decide(m.Initialised(self.id, failed=True))
+
+    def _new_transfers(self) -> list[Transfer]:
+        shards = self.layout.shards(self.session.placement, self.attached.home)
+        return [
+            self._transfer_type(link, self._queue, self.layout, shard, self._residual)
+            for link, shard in zip(self.session.links, shards, strict=True)
+            if shard.size
+        ]
 
     def _new_residual(self) -> Residual | None:
         compressible = self.layout.dtype in FLOATS and not self.layout.by_row
         compression = self._options.compression
-        return Residual(compression) if compression and compressible else None
+        return Residual(compression, self.layout) if compression and compressible else None
 
     def _subject(self) -> str:
         return f"table {self._options.group!r}"
@@ -196,12 +211,24 @@ class RemoteTable:
     def _write(
         self, operation: Operation, write: Write, check_finite: bool, replies: Read | None
     ) -> None:
+        write.table, write.check_finite, write.replies = self, check_finite, replies
+        self._queue_write(operation, write)
+
+    def _queue_write(self, operation: Operation, write: Write) -> None:
         gate: tuple[QueuedCoroutine, ...] = ()
-        if check_finite or write.source.sides:
+        if (write.check_finite or write.source.sides) and not write.sequence:
             earlier = [queued for transfer in self._transfers for queued in transfer.tail]
-            gate = (self._queue.put(self._gate(write, check_finite, replies), operation, earlier),)
+            gate = (self._queue.put(self._gate(write), operation, earlier, None, write),)
         for transfer in self._transfers:
             transfer.queue_write(operation, write, gate)
+
+    def _queue_read(self, operation: Operation, read: Read) -> None:
+        read.table = self
+        gate: tuple[QueuedCoroutine, ...] = ()
+        if read.target and read.target.sides and read.source != REPLIES:
+            gate = (self._queue.put(self._settle(read.target), operation, work=read),)
+        for transfer in self._transfers:
+            transfer.queue_read(operation, read, gate)
 
     def _cancel(self, read: Read) -> None:
         read.target = self._pulled_into = None
@@ -212,16 +239,16 @@ class RemoteTable:
     async def _settle(self, buffer: Buffer) -> None:
         await self._queue.until(asyncio.get_running_loop().run_in_executor(None, buffer.settle))
 
-    async def _gate(self, write: Write, check_finite: bool, replies: Read | None) -> None:
+    async def _gate(self, write: Write) -> None:
         try:
             if write.source.sides:
                 await self._settle(write.source)
-            if check_finite:
+            if write.check_finite:
                 write.source.require_finite()
         except Exception:
             write.refused = True
-            if replies:
-                replies.target = None
+            if write.replies:
+                write.replies.target = None
             raise
 
 

@@ -121,7 +121,7 @@ class TableHandle:
         if self.remote.session is not session:
             earlier = self.remote
             self.remote = _remote(session, self.name, earlier.attached)
-            self.remote.assume_versions(earlier.versions)
+            self.remote.assume_version(min(earlier.versions))
             session.background(self._reopen(session, self.remote))
         return self.remote
 

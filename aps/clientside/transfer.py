@@ -1,6 +1,6 @@
 """One table's writes to and reads from one shard: the coroutines that the queue runs."""
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from aps.protocol import frames, packing
 from aps.protocol.frames import EXCHANGE, GRAD, MANNER, SKIP, pack
 from aps.protocol.messages import Refused, Terms
 from aps.shards import Shard
-from aps.spec.layout import Layout
+from aps.spec.layout import Layout, next_in_fragment
 from aps.transport.stream import Stream
 
 
@@ -35,19 +35,19 @@ class Transfer:
         queue: CoQueue,
         layout: Layout,
         shard: Shard,
-        first_block: int,
         residual: Residual | None,
     ) -> None:
         self.link = link
         self.table = 0  # its number, from `open` on
         self.residual = residual  # if gradients are compressed
-        self._first_block = first_block  # this shard's, counting through all the table's shards
+        self.answered = 0
         self.version = 0  # the least of the blocks', at the last pull
         self.staleness = 0
         self.tail: tuple[QueuedCoroutine, ...] = ()  # what the next write must wait for
         self._before_read: tuple[QueuedCoroutine, ...] = ()  # and the next read
         self._queue = queue
-        self.blocks = blocks = [] if layout.by_row else layout.blocks(shard)
+        self._shard, self._spans = shard, (blocks := [] if layout.by_row else layout.blocks(shard))
+        self._stripes = [start // layout.stripe for start, _ in blocks]
         self._pieces = [layout.pieces(start, stop) for start, stop in blocks]
         self._lengths = [(stop - start) * layout.itemsize for start, stop in blocks]
 
@@ -76,7 +76,9 @@ class Transfer:
         self, operation: Operation, write: Write, gate: tuple[QueuedCoroutine, ...]
     ) -> None:
         self._before_read = gate or self.tail
-        self.tail = (self._queue.put(self._write(write), operation, self._before_read),)
+        self.tail = (
+            self._queue.put(self._write(write), operation, self._before_read, None, write),
+        )
 
     def queue_read(
         self, operation: Operation, read: Read, gate: tuple[QueuedCoroutine, ...]
@@ -85,8 +87,12 @@ class Transfer:
         priority = operation.priority
         if self.tail and not self.tail[0].done:
             priority = min(priority, self.tail[0].priority)
-        work = self._read(read, operation.priority)
-        job = self._queue.put(work, operation, self._before_read + gate, priority)
+        work = (
+            self._collect(read, operation.priority)
+            if read.source == frames.REPLIES
+            else self._read(read, operation.priority)
+        )
+        job = self._queue.put(work, operation, self._before_read + gate, priority, read)
         self.tail, self._before_read = (*self.tail[:1], job), (job,)
 
     def forget(self, read: Read) -> None:
@@ -96,10 +102,12 @@ class Transfer:
             self._reading = self._stage = None
             self._arrived.fire()
 
-    def numbers(self, fragment: Fragment | None) -> range:
-        """Of this shard's blocks that are in the fragment."""
-        first, stride = fragment or (0, 1)
-        return range((first - self._first_block) % stride, len(self.blocks), stride)
+    def succeed(self, others: "Sequence[Transfer]", sequence: int | None) -> None:
+        """Take the place of a table's transfers, after a move. The next write has `sequence`."""
+        self._sequence = sequence - 1 if sequence else max(each._sequence for each in others)
+        self._unseen = min(each._unseen for each in others)
+        self.version = min(each.version for each in others)
+        self.staleness = max(each.staleness for each in others)
 
     def saw(self, version: int) -> None:
         """Note that the caller has this version, which follows all our writes so far."""
@@ -108,7 +116,7 @@ class Transfer:
     async def _write(self, write: Write) -> None:
         if write.refused and not write.owed:
             return
-        self._sequence = sequence = self._sequence + 1
+        self._sequence = write.sequence = sequence = self._sequence + 1
         self._next, link, blocks, window = 0, self.link, self._blocks(write), self._window
         # The server keeps only a window of replies, so an exchange waits for them to arrive.
         answered = write.kind == EXCHANGE and not write.refused
@@ -134,7 +142,9 @@ class Transfer:
         if self._refused and self._refused.sequence == sequence:
             error = self._refused.refusal.error(link.address)
             if self.residual and not isinstance(error, NonFiniteError):
-                self.residual.forget()  # or part of a refused gradient would follow later
+                self.residual.forget(
+                    self._shard.offset, sum(self._shard)
+                )  # or it would follow later
             raise error
 
     def _blocks(self, write: Write) -> int:
@@ -158,14 +168,14 @@ class Transfer:
         if (
             write.refused
             or (absent and all(piece.tensor in absent for piece in pieces))
-            or (write.fragment and block not in self.numbers(write.fragment))
+            or (write.fragment and not self._is_in(write.fragment, block))
         ):
             stream.write(pack(SKIP, 0, table, sequence, block, 0, seen))
             return
         if (
             residual
             and write.is_gradient
-            and (packed := residual.pack(block, write.source, pieces))
+            and (packed := residual.pack(sequence, self._spans[block], write.source))
         ):
             header = pack(GRAD, residual.form, table, sequence, block, len(packed), seen)
             stream.push(header, [memoryview(packed)], len(packed), False)
@@ -175,15 +185,25 @@ class Transfer:
         header = pack(write.kind, 0, table, sequence, block, length, seen)
         stream.push(header, write.source.read(pieces), length, not (absent or write.source.staged))
 
+    def _is_in(self, fragment: Fragment, block: int) -> bool:
+        return self._stripes[block] % fragment.stride == fragment.first
+
     def _begin_read(self, read: Read, first: int) -> None:
         self._reading, self._pulled, self._ticket = read, first, (self._ticket + 1) % 2**32
         self._oldest = 2**64
 
+    async def _collect(self, replies: Read, priority: int) -> None:
+        """Read an exchange's replies, and tell the server that a move needn't wait for them."""
+        await self._read(replies, priority)
+        self.answered = self._sequence
+        self.link.say_answered(self.table)
+
     async def _read(self, read: Read, priority: int) -> None:
         first, manner = 0, b""
         if read.fragment or read.halved:
-            numbers = self.numbers(read.fragment)
-            first, manner = numbers.start, MANNER.pack(numbers.step, read.halved)
+            fragment, blocks = read.fragment or Fragment(0, 1), len(self._stripes)
+            first = next((b for b in range(blocks) if self._is_in(fragment, b)), blocks)
+            manner = MANNER.pack(fragment.stride, read.halved)
         if not read.target or first >= len(self._lengths):
             return
         self._begin_read(read, first)
@@ -212,7 +232,8 @@ class Transfer:
             self.link.trouble = 0.0
         self._cursor, self._credit = (sequence, block), credit
         if self.residual:
-            self.residual.acknowledge(math.inf if sequence > self._sequence else block)
+            done = sum(self._shard) if sequence > self._sequence else self._spans[block][0]
+            self.residual.acknowledge(self._shard.offset, done)
         if not credit:  # held: what was sent past the cursor has been dropped
             self._next = 0
         if credit and block:
@@ -262,7 +283,10 @@ class Transfer:
             read.target.fill(self._pieces[self._pulled], values)
         elif read.target.staged:
             read.target.landed(self._pieces[self._pulled], stage)
-        self._pulled += read.fragment.stride if read.fragment else 1
+        if read.fragment:
+            self._pulled = next_in_fragment(self._stripes, self._pulled, read.fragment.stride)
+        else:
+            self._pulled += 1
         if read.source == frames.REPLIES:
             self._acknowledged.fire()
         if self._pulled >= len(self._lengths):

@@ -9,7 +9,7 @@ from aps.protocol.messages import Terms
 
 
 class Fragment(NamedTuple):
-    """One in every `stride` of a table's blocks, which all its shards number as one list."""
+    """One in every `stride` of a table's stripes."""
 
     first: int
     stride: int
@@ -24,6 +24,11 @@ class Write:
     refused: bool = False
     seen: int | None = None  # the version that it was worked out from, if not the last pulled
     fragment: Fragment | None = None  # the other blocks are skipped
+    # Set once it is queued, for queueing it again after a move
+    table: object = None
+    check_finite: bool = False
+    replies: "Read | None" = None
+    sequence: int = 0  # once any shard has been sent it
 
     @property
     def is_gradient(self) -> bool:
@@ -37,3 +42,4 @@ class Read:
     source: int = LIVE
     halved: bool = False  # it travels as bfloat16
     fragment: Fragment | None = None
+    table: object = None  # once it is queued

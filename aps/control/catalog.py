@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from aps.base import limits
 from aps.base.errors import MismatchError, ProtocolError
 from aps.protocol import messages as m
+from aps.spec.placement import Homes, Placement
 from aps.spec.rules import choose
 
 
@@ -33,26 +34,34 @@ class Catalog:
     Until a table is ready it has one initialiser, and no other session can attach it.
     """
 
-    def __init__(self, servers: int, decide: Callable[[m.Event], int]) -> None:
+    def __init__(self, placement: Placement, decide: Callable[[m.Event], int]) -> None:
         self.entries: dict[str, CatalogEntry] = {}
         self._by_id: dict[int, CatalogEntry] = {}
-        self._loads = [0] * servers  # elements of whole tables
-        self.made = 0
+        self.made = self._unready = 0
         self._decide = decide
+        self.place(placement)
+
+    def place(self, placement: Placement) -> None:
+        self._homes = Homes(placement)
+        for entry in self.entries.values():
+            self._homes.count(entry.home, entry.table.layout.size)
 
     @property
     def ready(self) -> list[int]:
         return [entry.id for entry in self.entries.values() if not entry.initialiser]
 
+    def count_ready(self) -> int:
+        return len(self.entries) - self._unready
+
     def any_ready(self) -> bool:
-        return any(not entry.initialiser for entry in self.entries.values())
+        return self.count_ready() > 0
 
     def adopt(self, entry: CatalogEntry) -> None:
         """Take in a table that the shards have already."""
         self.entries[entry.table.name] = self._by_id[entry.id] = entry
         self.made = max(self.made, entry.id)
-        if entry.home is not None:
-            self._loads[entry.home] += entry.table.layout.size
+        self._unready += bool(entry.initialiser)
+        self._homes.count(entry.home, entry.table.layout.size)
 
     def attach(self, session: int, table: m.Declaration, *, readonly: bool) -> m.Attached | None:
         """The table, if it is ready or this session is to initialise it. None means wait."""
@@ -76,6 +85,7 @@ class Catalog:
             return self._drop(entry)
         if entry.initialiser == session:
             entry.initialiser, entry.event = None, self._decide(m.Ready(entry.id))
+            self._unready -= 1
         return entry.event
 
     def entry(self, table: int) -> CatalogEntry:
@@ -96,17 +106,16 @@ class Catalog:
 
     def _drop(self, entry: CatalogEntry) -> int:
         del self.entries[entry.table.name], self._by_id[entry.id]
-        if entry.home is not None:
-            self._loads[entry.home] -= entry.table.layout.size
+        self._unready -= 1
+        self._homes.count(entry.home, -entry.table.layout.size)
         return self._decide(m.Dropped(entry.id))
 
     def _declare(self, session: int, table: m.Declaration) -> CatalogEntry:
         limits.at_most(len(self.entries) + 1, limits.TABLES, "tables", "put tensors in a dict")
-        self.made += 1
+        self.made, self._unready = self.made + 1, self._unready + 1
         entry = CatalogEntry(self.made, table, session, None)
         if table.whole:
-            entry.home = self._loads.index(min(self._loads))
-            self._loads[entry.home] += table.layout.size
+            entry.home = self._homes.choose(entry.id, table.layout.size)
         entry.event = self._decide(m.Declared(entry.id, table, session, entry.home))
         self.entries[table.name] = self._by_id[entry.id] = entry
         return entry

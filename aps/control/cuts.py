@@ -1,19 +1,21 @@
 """Cuts, one at a time, each shared by all who had asked for that table when it began.
 
-The lead has one series for snapshots and another for checkpoints, so neither waits for the other.
+The lead has one series for snapshots and another for checkpoints and moves, so that no reader
+holds those up.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from aps.protocol import messages as m
+from aps.protocol.states import is_torn, least_steps
 
 HOLD_SECONDS = 1.0  # without progress, while writers are held back
 READ_SECONDS = 5.0  # without progress, while a snapshot is kept
 PAUSES = 0.1, 4.0  # before trying again: the first, and the longest
 
 UNEVEN = "a round that has closed on only some shards"
-ALL = 0  # in the place of a table, for a checkpoint
+ALL, MOVE = 0, -1  # in the place of a table: every table, for a checkpoint or for a move
 
 Asker = tuple[int, int]  # session, request
 
@@ -64,7 +66,7 @@ class Cuts:
         *,
         checkpoints: bool,
     ) -> None:
-        self._servers, self._decide, self._answer = servers, decide, answer
+        self.servers, self._decide, self._answer = servers, decide, answer
         self.made = 0
         self._settling, self._hold, self._checkpoints = settling, hold, checkpoints
         self._asking: dict[Asker, int] = {}  # the table
@@ -76,10 +78,10 @@ class Cuts:
     def current(self) -> CutProgress | None:
         return self._cut
 
-    def abandon(self) -> None:
+    def abandon(self, obstacle: str = "a server that has failed over") -> None:
         """A shard has lost its part of the cut."""
         if (cut := self._cut) and not cut.taken:
-            self._retry(cut, "a server that has failed over")
+            self._retry(cut, obstacle)
         elif cut:
             self._end()
 
@@ -108,7 +110,7 @@ class Cuts:
             moved = server not in cut.reports or report.progress != cut.reports[server].progress
             cut.reports[server], cut.idle = report, 0.0 if moved else cut.idle
         reports = cut.reports.values()
-        if not cut.marking and len(reports) == self._servers:
+        if not cut.marking and len(reports) == self.servers:
             cut.marking = True
             self._decide(m.MarkCut(_owed(reports), self._checkpoints))
         elif cut.marking and not cut.taken and all(report.marked for report in reports):
@@ -153,7 +155,7 @@ class Cuts:
         cut.torn = {
             table: "torn, and trained since" if all(part.pushed for part in parts) else "torn"
             for table, parts in states.items()
-            if _broken(parts)
+            if is_torn(parts)
         }
         # No whole send_param may ever come, so a checkpoint takes a torn table, and says so.
         if cut.torn and not self._checkpoints:
@@ -163,9 +165,9 @@ class Cuts:
         else:
             self.retries.pop(cut.table, None)
             cut.versions = {t: min(part.version for part in parts) for t, parts in states.items()}
-            cut.steps = {t: least for t, parts in states.items() if (least := _least_steps(parts))}
+            cut.steps = {t: least for t, parts in states.items() if (least := least_steps(parts))}
             versions = [part.version for parts in states.values() for part in parts]
-            cut.taken, cut.idle = m.Taken(cut.number, min(versions), sum(versions)), 0.0
+            cut.taken, cut.idle = m.Taken(cut.number, min(versions, default=0), sum(versions)), 0.0
             for asker in cut.askers.copy():
                 self._answer(*asker, cut.taken)
 
@@ -188,22 +190,3 @@ def _owed(reports: Collection[m.CutReport]) -> dict[int, dict[int, int]]:
         latest = owed.setdefault(table, {})
         latest |= {session: max(latest.get(session, 0), last) for session, last in begun.items()}
     return owed
-
-
-def _broken(states: Collection[m.ShardState]) -> bool:
-    """Did some shard's latest assignment stop part of the way, or never reach another shard?"""
-    latest = [next(reversed(state.assigned.items())) for state in states if state.assigned]
-    return any(
-        state.torn or any(state.assigned.get(session, 0) < last for session, last in latest)
-        for state in states
-    )
-
-
-def _least_steps(states: list[m.ShardState]) -> m.StepCounts | None:
-    """A write that only some shards have had whole was never acknowledged."""
-    counts = [state.steps for state in states if state.steps]
-    if len(counts) < len(states):
-        return None
-    ranks = [rank for rank in counts[0].by_rank if all(rank in each.by_rank for each in counts)]
-    by_rank = {rank: min(each.by_rank[rank] for each in counts) for rank in ranks}
-    return m.StepCounts(by_rank, min(each.other_writes for each in counts))

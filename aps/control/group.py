@@ -31,6 +31,8 @@ class Member(Struct, eq=False):
     barrier: int = 0  # the latest that it has come to
     configured: int = 0  # its latest request for a change
     displaced: int | None = None  # how many workers the last in its rank had expected
+    machine: str = ""
+    attached: bool = False  # some table has fitted it
 
 
 class Group(Struct, eq=False, dict=True):

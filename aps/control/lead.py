@@ -12,14 +12,16 @@ from msgspec.structs import replace
 from aps.base import limits
 from aps.base.errors import ApsError, ProtocolError
 from aps.control.catalog import Catalog
-from aps.control.cuts import ALL, UNEVEN, Cuts
+from aps.control.cuts import ALL, MOVE, UNEVEN, Cuts
 from aps.control.group import Group, Member
+from aps.control.moves import MOVER, Moves
 from aps.control.saves import SAVER, Saves
 from aps.control.waits import Waits
 from aps.protocol import messages as m
 from aps.protocol.job import evicted
 from aps.protocol.reports import Stall
 from aps.spec.consistency import Async
+from aps.spec.placement import Placement
 
 GRACE_SECONDS = 0.5  # for a lost connection to come back, before the others go on without it
 LAST_CALL_SECONDS = 3.0  # for writes to end before a final checkpoint, or lose their sessions
@@ -36,7 +38,7 @@ class Lead:
 
     def __init__(
         self,
-        servers: int,
+        placement: Placement,
         *,
         exit_when_done: bool = False,
         patience: float = 0,
@@ -49,12 +51,14 @@ class Lead:
         self._events: list[m.Event] = []
         self._answers: list[Answer] = []
         self.decided = 0
-        self.catalog = Catalog(servers, self._decide)
-        cuts = partial(Cuts, servers, self._decide, self._send, self._settling, self._hold)
-        self.cuts, self.save_cuts = cuts(checkpoints=False), cuts(checkpoints=True)
-        self.saves = Saves(
-            servers, self.save_cuts, self._decide, self._send, self.catalog.any_ready, save_every
+        self.catalog = Catalog(placement, self._decide)
+        cuts = partial(
+            Cuts, placement.servers, self._decide, self._send, self._settling, self._hold
         )
+        self.cuts, self.save_cuts = cuts(checkpoints=False), cuts(checkpoints=True)
+        any_tables = self.catalog.any_ready
+        self.saves = Saves(self.save_cuts, self._decide, self._send, any_tables, save_every)
+        self.moves = Moves(self.catalog, self.cuts, self.save_cuts, self.saves, self._decide)
         self.returning: dict[tuple[str, int], float] = {}  # seconds left, by group and rank
         self._epochs: dict[int, int] = {}  # by server
         self._waits = Waits(self.members, self.groups)
@@ -69,6 +73,7 @@ class Lead:
 
     def take_over(self) -> None:
         """Go on from where another lead stopped. Clients ask again whatever it hadn't answered."""
+        self._decide(m.Thawed())
         self._decide(m.Uncut())
         self._decide(m.Uncut(checkpoint=True))
 
@@ -234,7 +239,7 @@ class Lead:
         limits.at_most(len(self.members) + 1, limits.SESSIONS, "clients", "use fewer")
         group = self.groups.setdefault(join.group, Group(join.group))
         group.require(join.consistency)
-        member = Member(session, join.name, group.name, 0)
+        member = Member(session, join.name, group.name, 0, machine=join.machine)
         for old in group.members.values():
             # A restart can be quicker than the grace that a lost connection has.
             restarted = old.disconnected is not None and old.rank == join.rank is not None
@@ -282,6 +287,7 @@ class Lead:
             answer = self.catalog.attach(member.session, table, readonly=reader)
         if not answer:
             self._attaching[member.session, number] = body
+        member.attached |= isinstance(answer, m.Attached)
         return answer
 
     def _change(self, group: Group, change: m.Change) -> None:
@@ -347,6 +353,8 @@ class Lead:
             self._decide(roster)
 
     def _hold(self, cut: int, table: int) -> m.Hold:
+        if table == MOVE:
+            return self.moves.hold(cut)
         if table != ALL:
             return m.Hold(cut, (table,))
         plans = [c.saved(group.name) for group in self.groups.values() for c in group.controllers]
@@ -365,7 +373,7 @@ class Lead:
     def _send(self, session: int, number: int, body: m.Message) -> None:
         if session == SAVER and isinstance(body, m.Taken):
             self.saves.taken()
-        else:
+        elif session != MOVER:
             self._answers.append((session, number, body))
 
     def _decide(self, event: m.Event) -> int:

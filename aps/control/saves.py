@@ -20,6 +20,7 @@ class Attempt:
     stage: str = "cutting"  # then writing, and committing
     reports: dict[int, m.SaveReport] = field(default_factory=dict)  # by server
     idle: float = 0.0
+    tables: int = 0
 
     @property
     def final(self) -> bool:
@@ -36,7 +37,6 @@ class Saves:
 
     def __init__(
         self,
-        servers: int,
         cuts: Cuts,
         decide: Callable[[m.Event], int],
         answer: Callable[[int, int, m.Message], None],
@@ -44,9 +44,10 @@ class Saves:
         every: float,
     ) -> None:
         self.made = 0
+        self.tables = 0  # in the last checkpoint that this lead has saved
         self._every = every  # seconds, or 0 for no timer
         self.attempt: Attempt | None = None
-        self._servers, self._cuts, self._any_tables = servers, cuts, any_tables
+        self._cuts, self._any_tables = cuts, any_tables
         self._decide, self._answer = decide, answer
         self._next: Attempt | None = None  # for those who asked after this one's cut had begun
         self._sealed: m.Saved | None = None
@@ -70,6 +71,7 @@ class Saves:
 
     def hold(self, cut: int, tables: Sequence[int], plans: Sequence[m.PlanState]) -> m.Hold:
         assert self.attempt
+        self.attempt.tables = len(tables)
         return m.Hold(cut, tuple(tables), self.attempt.number, self.attempt.final, tuple(plans))
 
     def taken(self) -> None:
@@ -91,7 +93,7 @@ class Saves:
         files = sorted((r.file for r in reports if r.file), key=lambda file: file.index)
         if report.error:
             self._finish(attempt, report.error)
-        elif attempt.stage == "writing" and len(files) == self._servers:
+        elif attempt.stage == "writing" and len(files) == self._cuts.servers:
             attempt.stage = "committing"
             self._commit(attempt, files)
         elif attempt.stage == "committing" and all(each.committed for each in reports):
@@ -101,6 +103,10 @@ class Saves:
         """Its successor isn't exiting, and a final checkpoint would stop the job for good."""
         for attempt in filter(None, (self.attempt, self._next)):
             attempt.wishes = {wish: s for wish, s in attempt.wishes.items() if s != server}
+
+    def forget_servers(self) -> None:
+        """The job has moved, so some of them will never report again."""
+        self._silence = {}
 
     def interrupt(self) -> None:
         """A shard has failed over, and its cut has been abandoned."""
@@ -117,7 +123,7 @@ class Saves:
         self._unsaved |= training
         if attempt := self.attempt:
             attempt.idle += seconds
-            unheard = len(self._silence) < self._servers and attempt.idle > ABSENT_SECONDS
+            unheard = len(self._silence) < self._cuts.servers and attempt.idle > ABSENT_SECONDS
             if unheard or max(self._silence.values(), default=0) > ABSENT_SECONDS:
                 self._finish(attempt, "one of the job's servers doesn't answer the lead")
             elif attempt.idle > STALL_SECONDS:
@@ -148,6 +154,7 @@ class Saves:
 
     def _finish(self, attempt: Attempt, error: str | None) -> None:
         self.attempt, self._waited = None, 0.0
+        self.tables = self.tables if error else attempt.tables
         self._unsaved |= bool(error)
         saved = self._tell(attempt, attempt.number, error)
         if saved.final:

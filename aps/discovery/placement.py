@@ -7,6 +7,9 @@ from aps.discovery.records import Node, Record
 
 def placement(records: Mapping[int, Record], nodes: Sequence[Node]) -> dict[int, Node]:
     """As many backups as can be are on another host than their primary. Few are moved for that."""
+    nodes = [
+        node for node in nodes if not node.lent or any(node == r.primary for r in records.values())
+    ]
     primaries = {record.primary for record in records.values()}
     listed = {shard: record.backup for shard, record in records.items() if record.backup}
     spares = [node for node in nodes if node not in primaries and node not in listed.values()]

@@ -10,7 +10,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from aps.base import limits
 from aps.base.address import parse_one
+
+LENT = limits.SERVERS
 
 
 class Node(Struct, frozen=True):
@@ -22,6 +25,7 @@ class Node(Struct, frozen=True):
     backups: int
     holds: tuple[int, ...] = ()  # the shards that it could restore, when it started
     saved: int = 0  # from this checkpoint
+    lent: bool = False  # it takes a further shard, numbered from `LENT`, and is nobody's backup
 
     def __post_init__(self) -> None:
         parse_one(self.address)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from aps.base import runtime
-from aps.base.address import Etcd, Place, parse_one
+from aps.base.address import Address, Etcd, Place, parse_one
 from aps.base.errors import ApsError, UnavailableError
 from aps.discovery.gateway import Gateway, Json
 from aps.discovery.records import Ending, Node, Record
@@ -70,6 +70,14 @@ class Registry:
         record = self.records[shard]
         place = Place(parse_one(record.primary.address), record.epoch, record.instance)
         return self._places.setdefault(shard, place)
+
+    def place_or(self, shard: int, address: Address) -> Place:
+        """The same for a shard whose record may have yet to arrive. Any thread may call it."""
+        return (
+            self.place(shard)
+            if shard in self.records
+            else self._places.setdefault(shard, Place(address))
+        )
 
     def has(self, node: Node) -> bool:
         return self._entry(f"servers/{node.id}").value is not None
@@ -187,7 +195,7 @@ class Registry:
         self.forgotten = {i for i, (_, last) in self.known.items() if kept.get(i, -1) < last.serial}
         holders = (node for record in self.records.values() for node in record.holders)
         self._seen |= dict.fromkeys(node.id for node in (*holders, *nodes))
-        for shard, place in self._places.items():
+        for shard, place in list(self._places.items()):
             if now := self.records.get(shard):
                 place.move(parse_one(now.primary.address), now.epoch, now.instance)
         self._on_change()

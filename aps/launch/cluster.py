@@ -11,9 +11,12 @@ from types import ModuleType
 from typing import Self, cast
 
 from aps.base import limits
-from aps.base.errors import CheckpointError, UsageError
+from aps.base.access import Access
+from aps.base.address import parse_one
+from aps.base.errors import ApsError, CheckpointError, UsageError
+from aps.base.loops import run_on_thread
 from aps.base.processes import SAVING_SECONDS, Family, start_servers
-from aps.clientside import options
+from aps.clientside import options, resizing
 from aps.dashboard.launch import launched
 from aps.kernels.devices import expand
 
@@ -74,9 +77,9 @@ class LocalCluster:
         if self._family.children:
             raise UsageError("this cluster is already running")
         try:
-            devices = itertools.islice(itertools.cycle(expand(str(self._device))), self._servers)
-            each = [[*self._arguments, f"--device={device}"] for device in devices]
-            self._addresses = start_servers(self._family, each)
+            self._devices = itertools.cycle(expand(str(self._device)))
+            self._addresses = self._start_servers(self._servers)
+            run_on_thread(resizing.introduce(self._addresses, _access()))
             if self._dashboard:
                 self._url = self._watchers.enter_context(launched({"APS_ADDRESS": self.address}))
                 print(f"aps: the dashboard is at {self._url}", file=sys.stderr)
@@ -84,6 +87,31 @@ class LocalCluster:
             self.stop()
             raise
         return self.address
+
+    def add_server(self) -> str:
+        """Start one more server, and return its address once the shares are equal again."""
+        lead, children = parse_one(self.address.split(",")[0]), self._family.children
+        limits.at_most(len(children) + 1, limits.SERVERS, "servers", "use fewer")
+        run_on_thread(resizing.begin_job(lead, _access()))
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._bury_after, len(children))
+            [address] = self._start_servers(1, f"--join={lead}", "--kind=added")
+            self._addresses.append(address)
+            undo.pop_all()  # from here on, it may hold a share even if this call is interrupted
+        try:
+            run_on_thread(resizing.await_share(lead, parse_one(address), _access()))
+        except ApsError:
+            self._bury_after(len(children) - 1)
+            raise
+        return address
+
+    def remove_server(self, address: str) -> None:
+        """Share that server's part out equally among the others, and stop it."""
+        index = resizing.removable(address, self.address)
+        run_on_thread(resizing.remove(self._addresses, index, _access()))
+        del self._addresses[index]
+        self._family.children[index].wait()
+        self._family.bury(self._family.children[index])
 
     def stop(self) -> None:
         """With a `checkpoint_dir`, the job is saved first."""
@@ -96,6 +124,16 @@ class LocalCluster:
         # One that was already on its way out, having saved, may die of the signal itself.
         if any(server.returncode not in (0, -signal.SIGTERM) for server in saving):
             raise CheckpointError("the servers stopped without a last checkpoint; see their output")
+
+    def _start_servers(self, count: int, *arguments: str) -> list[str]:
+        devices = itertools.islice(self._devices, count)
+        each = [[*self._arguments, *arguments, f"--device={device}"] for device in devices]
+        return start_servers(self._family, each)
+
+    def _bury_after(self, count: int) -> None:
+        del self._addresses[count:]
+        for child in self._family.children[count:]:
+            self._family.bury(child)
 
     def _repr_html_(self) -> str | None:
         """How a notebook shows it."""
@@ -121,3 +159,8 @@ class LocalCluster:
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.__exit__)
+
+
+def _access() -> Access:
+    """Its servers have this program's token, and no certificate."""
+    return Access(Access.of(None).token)

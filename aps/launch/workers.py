@@ -1,6 +1,7 @@
 """A job's workers on this machine: one command, run once per rank and again if it fails."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -15,25 +16,36 @@ from aps.launch.output import PrefixedOutput
 STDOUT, STDERR = 1, 2
 
 
+def require_runnable(command: Sequence[str]) -> None:
+    if not shutil.which(command[0]):
+        raise UsageError(f"can't run {command[0]!r}; for a script, write `-- python SCRIPT`")
+
+
 class Workers:
     def __init__(
-        self, command: Sequence[str], size: int, env: Mapping[str, str], max_restarts: int = 0
+        self,
+        command: Sequence[str],
+        ranks: Sequence[int],
+        env: Mapping[str, str],
+        max_restarts: int = 0,
     ) -> None:
         self._command, self._max_restarts = command, max_restarts
         # Left alone, each worker's torch or BLAS would start a thread for every core.
-        threads = max(machine.cores() // size, 1)
+        threads = max(machine.cores() // (size := len(ranks) or 1), 1)
         defaults = {"PYTHONUNBUFFERED": "1"} | (
             {"OMP_NUM_THREADS": str(threads)} if size > 1 else {}
         )
         self._env = {**defaults, **os.environ, **env, "APS_WORKERS": str(size)}
-        self._restarts = [0] * size
+        self._restarts = dict.fromkeys(ranks, 0)
         self._running: dict[int, subprocess.Popen[bytes]] = {}  # by rank
         self._family, self._relay = Family(), PrefixedOutput()
 
-    def wait(self, check: Callable[[], Failure | None]) -> Failure | None:
-        """Start them, and wait until all have exited well, or one or `check` has failed."""
-        for rank in range(len(self._restarts)):
+    def start(self) -> None:
+        for rank in self._restarts:
             self._spawn(rank)
+
+    def wait(self, check: Callable[[], Failure | None]) -> Failure | None:
+        """Until all have exited well, or one or `check` has failed."""
         while self._running:
             time.sleep(0.05)
             if failure := check():

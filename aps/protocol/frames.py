@@ -8,7 +8,7 @@ from aps.base import limits
 from aps.base.errors import ProtocolError
 from aps.protocol import messages
 
-VERSION = 3
+VERSION = 4
 # The blank line makes a web server answer at once, instead of waiting for more.
 PREAMBLE = b"aps %04d\r\n\r\n" % VERSION
 
@@ -21,7 +21,7 @@ HEADER_BYTES: Final = HEADER.size
 
 # Plain integers, since an enum's lookups would show in a small step's time.
 MESSAGE: Final = 1  # sequence: a request's or an event's number, or 0
-OPEN: Final = 2  # asks for the table's ACK
+OPEN: Final = 2  # asks for the table's ACK. sequence: the last exchange whose replies have come
 GRAD: Final = 3  # a block for the rule. value: the version that the writer has seen
 ASSIGN: Final = 4  # a block of values
 SKIP: Final = 5  # moves the cursor past a block, and contributes nothing
@@ -47,7 +47,7 @@ PAD: Final = 20  # is ignored
 # number, or one of these.
 LIVE: Final = 0
 REPLIES: Final = 2**32 - 1
-# A pull may have this payload: it wants one in every so many blocks, and whether as bfloat16.
+# A pull may have this payload: it wants one in every so many stripes, and whether as bfloat16.
 MANNER = struct.Struct("<I?")
 
 STAGE_BYTES = 16 * 1024

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from aps.base.address import Address, is_loopback, parse_one
 from aps.base.errors import EvictedError, MismatchError, UnavailableError, for_good
 from aps.protocol.messages import ServerId
 
@@ -50,3 +51,16 @@ def evicted(reason: str = "it was cut off or silent for too long") -> EvictedErr
         f"the job ended this client's session, since {reason}. Writes that were under way may be "
         "partly applied; the next call joins again"
     )
+
+
+def index_of(job: Sequence[ServerId], instance: int) -> int | None:
+    return next((index for index, server in enumerate(job) if server.instance == instance), None)
+
+
+def address_of(server: ServerId, lead: Address) -> Address:
+    """Where to dial it, given where the lead answers. The job's list may have been made on the
+    lead's machine, and then loopback means that machine.
+    """
+    address = parse_one(server.address)
+    local = is_loopback(address.host) and not is_loopback(lead.host)
+    return Address(lead.host, address.port) if local else address

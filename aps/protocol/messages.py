@@ -14,6 +14,7 @@ from aps.base.stats import Effort
 from aps.protocol import reports
 from aps.spec.consistency import Async, Consistency
 from aps.spec.layout import Layout
+from aps.spec.placement import Placement
 from aps.spec.plan import Plan
 from aps.spec.rules import Hyper, RuleSpec
 
@@ -23,6 +24,9 @@ Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 # Of a table in a checkpoint. "torn" is by a send_param that was cut short.
 Flaw = Literal["overflowed", "state overflowed", "torn", "torn, and trained since"]
 Patterns = dict[Name, RuleSpec]
+# A founder was listed when the job began. The others came later, and a lent one may vanish.
+Kind = Literal["founder", "added", "lent"]
+OUTSIDE = -1  # in the place of a generation, for a server that waits for a share or has lost it
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
@@ -35,6 +39,11 @@ class ServerId(msgspec.Struct, frozen=True):
     instance: int
     address: Name  # as the first client spelled it
     label: Name = ""  # its own name for itself, which a restart keeps
+    kind: Kind = "founder"
+    slot: int = 0  # its shard's number in etcd
+
+
+Servers = Annotated[tuple[ServerId, ...], msgspec.Meta(max_length=limits.SERVERS)]
 
 
 class Scatter(msgspec.Struct, frozen=True):
@@ -85,6 +94,7 @@ class Hello(Message, frozen=True):
     role: Literal["control", "data", "replica", "feed"]
     session: int = 0
     nonce: bytes = b""
+    generation: int = 0  # of the placement that a data connection is for
 
 
 class Challenge(Message, frozen=True):
@@ -111,6 +121,12 @@ class Welcome(Message, frozen=True):
     backup: int = 0  # the id in etcd of the server that may take over from it
     trained: bool = False  # it holds more than it restored. Only other servers are told.
     node: int = 0  # its own id in etcd
+    generation: int = 0
+    moving: bool = False  # its writes are held until the lead says how a move has ended
+    placed: "Placed | None" = None  # from the lead of a job that has moved, for a control link
+    founders: Servers = ()  # from a lead with no job: those that it should begin one with
+    regrouped: bool = False  # its job began without some of the servers that clients may list
+    loss: str = ""  # and why, if it has left a job to go back to a checkpoint
 
 
 # Answers to any request
@@ -171,7 +187,7 @@ class Vouch(Message, frozen=True):
 
     manifest: bytes
     index: Count
-    servers: Annotated[int, msgspec.Meta(ge=1, le=limits.SERVERS)]
+    job: Annotated[Servers, msgspec.Meta(min_length=1)]
 
 
 class Missing(Message, frozen=True):
@@ -197,6 +213,16 @@ class Founding(Message, frozen=True):
     mended: tuple[str, ...] = ()  # groups that are unsound in that checkpoint
     mended_from: int = 0  # the earlier one that they are restored from
     saves: bool = False  # some server has a folder
+    regrouped: bool = False  # with other servers than its first client listed
+    run: int = 0  # tells this beginning from any other of the same job
+
+
+class Placed(Message, frozen=True):
+    """Where the job is now. The lead tells every client after a move."""
+
+    job: Servers
+    placement: Placement
+    founding: Founding
 
 
 class Bind(Message, frozen=True):
@@ -254,6 +280,7 @@ class Report(Message, frozen=True):
     epoch: int
     saving: reports.Saving | None
     backup: float | None  # how much of the shard one has, from 0 to 1
+    regrouped: bool = False  # its job has other servers than it was listed with
 
 
 class Configure(Message, frozen=True):
@@ -310,6 +337,7 @@ class Places(Message, frozen=True):
     """Skip these rounds, by table. The answer says how many the asker has then passed."""
 
     rounds: dict[int, Count] = {}
+    generation: int = 0  # a server of any other doesn't answer, and the client asks again
 
 
 class Furthest(Message, frozen=True):
@@ -336,6 +364,7 @@ class Join(Message, frozen=True):
     rank: Count | None
     replaces: int = 0  # this client's last session
     consistency: Consistency | None = None
+    machine: Name = ""  # the same for all that share a link
 
 
 class Joined(Message, frozen=True):
@@ -526,8 +555,47 @@ class Wish(msgspec.Struct, frozen=True):
     id: int
 
 
+class Link(msgspec.Struct, frozen=True):
+    """A machine's link to the others, in bytes per second each way."""
+
+    rate: float = 0.0  # that it can carry, or 0 until that has been measured
+    usage: float = 0.0  # that it has lately carried
+    doubtful: bool = False  # it has been busy, and yet never came near that rate
+
+
+class Vitals(msgspec.Struct, frozen=True, kw_only=True):
+    """What the lead goes by, when it gives a server its share."""
+
+    server: ServerId
+    machine: Name
+    memory: Count  # the most that its shards may take
+    used: Count = 0
+    link: Link = Link()
+    backed_up: bool = False
+    leaving: int = 0  # a number for its wish to be drained
+    ranks: tuple[Count, ...] = ()  # of the workers that it came with
+
+
+class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a server takes its part in the job to be."""
+
+    generation: int = 0
+    move: int = 0  # that it is preparing for
+    frozen: bool = False
+
+
+class Verdict(Message, frozen=True):
+    """The lead's answer to a `Following`, where it has something to say about that claim."""
+
+    claim: Claim
+    member: bool  # or else the job has no use for anything that the server holds
+    move_over: bool = False
+    why: str = ""  # it has no share
+    refused: int = 0  # the wish to be drained that `why` answers
+
+
 class Following(Message, frozen=True):
-    """A shard's heartbeat to the lead."""
+    """A server's heartbeat to the lead, whether or not it has a share."""
 
     instance: int
     event: Count  # the last that it applied
@@ -538,6 +606,8 @@ class Following(Message, frozen=True):
     save: SaveReport | None = None
     wish: Wish | None = None
     epoch: int = 0
+    vitals: Vitals | None = None
+    claim: Claim = Claim()
 
 
 # The lead's decisions, which every shard applies in the same order
@@ -557,7 +627,7 @@ class Declared(Message, frozen=True):
     id: int
     table: Declaration
     initialiser: int
-    home: int | None = None  # the server that has all of it
+    home: int | None = None  # the bucket that has all of it
 
 
 class Ready(Message, frozen=True):
@@ -597,6 +667,7 @@ class Hold(Message, frozen=True):
     checkpoint: int = 0  # its number, if the cut is for one
     final: bool = False
     plans: tuple[PlanState, ...] = ()
+    moving: bool = False  # it takes a checkpoint's place, and no write passes it
 
 
 class MarkCut(Message, frozen=True):
@@ -635,10 +706,148 @@ class Stopped(Message, frozen=True):
     pass
 
 
+class Frozen(Message, frozen=True):
+    """Let nothing change. The next event is `Moved` or `Thawed`."""
+
+    move: int
+
+
+class Thawed(Message, frozen=True):
+    """The move has been given up."""
+
+
+class Moved(Message, frozen=True):
+    """Every server has its new shards ready, so this is the job from now on."""
+
+    job: Servers
+    placement: Placement
+
+
+# From one server to another, about a move. `serverside/moves/` has the steps.
+
+
+class Move(msgspec.Struct, frozen=True):
+    id: int
+    old_job: Servers
+    old: Placement
+    new_job: Servers
+    new: Placement
+
+
+class Stage(Message, frozen=True):
+    """Check that you could take your part in this move, and make room for it."""
+
+    move: Move
+    tables: bytes  # a list of `store.handover.Outline`
+
+
+class CopyRows(Message, frozen=True):
+    """Fetch those of your new rows that have changed. It is answered with `Copied`."""
+
+    move: int
+
+
+class Copied(Message, frozen=True):
+    bytes: int  # that have come from other servers, in this move so far
+
+
+class Progress(Message, frozen=True):
+    """Asked without `tables`, and answered once frozen, with where each write and round is."""
+
+    move: int
+    tables: bytes = b""
+
+
+class Finish(Message, frozen=True):
+    """Fetch all that you still lack. It is answered with `Copied`."""
+
+    move: int
+    handover: bytes  # a `store.handover.Handover`
+
+
+class Fetch(Message, frozen=True):
+    """Elements of a table, or those of a range of the source's rows that go to `server`."""
+
+    move: int
+    table: int
+    start: Count
+    stop: Count
+    server: Count = 0
+    since: Count = 0  # an earlier answer's clock: only rows that have changed since are wanted
+
+
+class Fetched(Message, frozen=True):
+    piece: bytes  # a `store.staging.Piece`
+    reached: Count  # the rest of the range must be asked for again
+    clock: Count = 0  # if the piece is of rows
+
+
+class Measure(Message, frozen=True):
+    """Fill your link both ways for a moment, with these servers. It is answered with `Measured`."""
+
+    peers: Servers
+
+
+class Measured(Message, frozen=True):
+    link: Link
+
+
+class Ballast(Message, frozen=True):
+    """It is only for filling a link. The answer is another, with `wanted` bytes."""
+
+    load: bytes = b""
+    wanted: Annotated[int, msgspec.Meta(ge=0, le=limits.BLOCK_BYTES)] = 0
+
+
+class WritePart(Message, frozen=True):
+    """A lent server's file of a checkpoint, for the lead's folder. The last part has no bytes."""
+
+    checkpoint: int
+    index: Count
+    offset: Count
+    data: bytes
+
+
+class ReadPart(Message, frozen=True):
+    """Asked without bytes, by a server that must restore from a file that its own folder lacks."""
+
+    checkpoint: int
+    index: Count
+    files: Count
+    offset: Count
+    data: bytes = b""
+
+
+# From launchers and commands
+
+
+class Introduce(Message, frozen=True):
+    """To a lead with no job: a client that lists only the lead means all of these."""
+
+    founders: Servers
+
+
+class Reserve(Message, frozen=True):
+    """Keep ranks for my workers, for as long as I repeat this. It is answered with `Reserved`."""
+
+    count: Annotated[int, msgspec.Meta(ge=0, le=limits.SESSIONS)]
+    ranks: tuple[Count, ...] = ()  # that it has been given before
+    done: bool = False
+
+
+class Reserved(Message, frozen=True):
+    ranks: tuple[int, ...]
+    others: int  # launchers that have yet to finish
+
+
+class Drain(Message, frozen=True):
+    """Give up your share, and exit."""
+
+
 Change = Configure | Default | Equip | ClearState  # tried on every server, and then decided
 Event = (
     Admitted | Ended | Roster | Declared | Ready | Dropped | Ruled | Change
-    | Hold | MarkCut | Uncut | WriteFile | Commit | Saved | Stopped
+    | Hold | MarkCut | Uncut | WriteFile | Commit | Saved | Stopped | Frozen | Thawed | Moved
 )  # fmt: skip
 
 encode = msgspec.msgpack.Encoder().encode

@@ -63,6 +63,25 @@ class JournalEntry(Struct, frozen=True):
     text: str
 
 
+class ShareReport(Struct, frozen=True):
+    """One of the job's servers, or one that has offered itself."""
+
+    instance: int
+    address: str
+    lent: bool
+    share: float
+    link: float | None  # bytes per second each way
+    why: str = ""  # it has no share
+
+
+class MoveReport(Struct, frozen=True):
+    age: float
+    cause: str
+    bytes: int  # that changed servers
+    seconds: float
+    held: float  # seconds for which writes waited
+
+
 class JobReport(Struct, frozen=True):
     """The lead's part."""
 
@@ -73,6 +92,8 @@ class JobReport(Struct, frozen=True):
     latencies: dict[int, int]  # a histogram of all clients' calls, in microseconds
     refused: int
     dashboard: str | None  # the URL of one that is watching
+    shares: list[ShareReport] = []
+    moves: list[MoveReport] = []  # the latest
 
 
 class Saving(Struct):

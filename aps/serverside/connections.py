@@ -86,6 +86,11 @@ class Connections:
         for session in self._control:
             self.send(session, 0, notice)
 
+    def send_to_servers(self, notice: m.Message) -> None:
+        for connection in self._origins:
+            if connection.session is None:
+                connection.stream.send(notice)
+
     def end(self, ended: m.Ended) -> None:
         self._close_data(ended.session)
         self.send(ended.session, 0, ended)
@@ -107,9 +112,12 @@ class Connections:
         """What was waiting at the gate goes with its connection."""
         for connection in self._origins:
             connection.stream.close()
+        self.close_data()
+        self._origins, self._control = {}, {}
+
+    def close_data(self) -> None:
         for session in list(self.data):
             self._close_data(session)
-        self._origins, self._control = {}, {}
 
     def _lose_control(self, connection: ControlConnection, error: Exception) -> None:
         note_breach(self._origins.pop(connection), error)

@@ -81,7 +81,7 @@ class DataConnection(Handler):
         elif kind == PING:
             self.ping()
         elif kind == OPEN:
-            self._open_table(number)
+            self._open_table(number, sequence)
         else:
             if not length:
                 self._check_write(header)
@@ -118,14 +118,17 @@ class DataConnection(Handler):
             self.stream.heard = False
             self.stream.ping()
 
-    def _open_table(self, number: int) -> None:
+    def _open_table(self, number: int, answered: int) -> None:
         """The table may have been dropped meanwhile, since the lead's events come another way."""
         try:
             table = self._store.table(number)
         except ProtocolError as error:
             return self.stream.send(Refused(number, 0, Refusal.of(error)))
-        self._opened[number] = table, self._store.cursor(self._session, table)
-        return self._acknowledge(*self._opened[number], CREDIT)
+        known, cursor = number in self._opened, self._store.cursor(self._session, table)
+        self._opened[number], cursor.answered = (table, cursor), answered
+        if answered:
+            table.changed()  # a move may be waiting for that
+        return None if known and answered else self._acknowledge(table, cursor, CREDIT)
 
     def _write(
         self, table: Table, cursor: Cursor, kind: int, sequence: int, block: int, seen: int

@@ -1,14 +1,15 @@
 """What a server does with its shard when it is told to exit, and the job is not.
 
-It saves the shard if it has a folder, and hands it over if it has a backup, or is getting one.
-If it was meant to do either and has done neither, it raises, and so doesn't exit with status 0.
+A lent server has its share moved to the others. Any other saves the shard if it has a folder, and
+hands it over if it has a backup, or is getting one. If it was meant to do any of those and hasn't,
+it raises, and so doesn't exit with status 0.
 """
 
 import asyncio
 import logging
 from typing import TYPE_CHECKING
 
-from aps.base.errors import CheckpointError, UnavailableError
+from aps.base.errors import ApsError, CheckpointError, LimitError, UnavailableError
 from aps.base.loops import ticks
 from aps.serverside.backup.backup import Backup
 from aps.serverside.primary import Primary
@@ -21,6 +22,9 @@ if TYPE_CHECKING:  # or every server would load aiohttp
 log = logging.getLogger("aps")
 
 PATIENCE = 10.0  # seconds in all, in which no backup is catching up and no record changes hands
+
+
+SHARE_LOST = "the job goes back to its last checkpoint"
 
 
 class Departure:
@@ -38,10 +42,24 @@ class Departure:
         self._hurried = hurried.is_set  # it is to wait for no other server
 
     async def run(self) -> None:
+        if (primary := self._roles.primary) and primary.standing().kind == "lent":
+            await self._give_back(primary)
         if self._roles.backup:
             await self._as_backup(self._roles.backup)
         while (primary := self._roles.primary) and not await self._as_primary(primary):
             pass
+
+    async def drain(self, primary: Primary) -> None:
+        """Until the lead has moved the share elsewhere. Raises if it can't, or doesn't answer."""
+        vitals = primary.vitals
+        await vitals.ask_to_leave()
+        while (shard := primary.shard) and primary.has_share and not shard.sealed:
+            if self._hurried() or self._roles.current is not primary:
+                raise UnavailableError("this server was stopped before its share had been moved")
+            if shard.events.silence > PATIENCE:
+                vitals.leaving = 0
+                raise UnavailableError("the lead doesn't answer, so it can't move this share")
+            await vitals.ask_to_leave()
 
     async def save(self) -> None:
         """The job's last checkpoint, if it keeps any."""
@@ -49,6 +67,19 @@ class Departure:
             await self._election.prepare_last_save()
         if self._roles.primary:
             await self._roles.primary.save()
+
+    async def _give_back(self, primary: Primary) -> None:
+        """The job would go back without its share, so it stays for as long as it is let."""
+        while True:
+            try:
+                return await self.drain(primary)
+            except ApsError as error:
+                if self._backed_up() or self._roles.current is not primary:
+                    return None
+                if not isinstance(error, LimitError):
+                    raise UnavailableError(f"{error}; {SHARE_LOST}") from None
+                primary.vitals.say(f"{error}. This server stays until a second signal")
+                await asyncio.sleep(1)
 
     async def _as_backup(self, backup: Backup) -> None:
         """If its primary has gone unsaved, it takes over first, and then leaves as a primary."""

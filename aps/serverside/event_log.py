@@ -1,9 +1,9 @@
 """The lead's end of its connections with the other shards. `follower.py` is the other end."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from aps.base.errors import MismatchError, ProtocolError
+from aps.base.errors import MismatchError
 from aps.base.loops import ticks
 from aps.base.tasks import OnFault
 from aps.protocol import messages as m
@@ -56,12 +56,28 @@ class EventLog:
         for stream in self._streams.values():
             stream.send(event, number)
 
+    def regroup(self, event: m.Moved, streams: Mapping[int, Stream | None]) -> None:
+        """The job has moved, and these are its followers. A new one has all but the last event."""
+        moved, known = self._latest, self._applied
+        if not self.kept:
+            self.kept.append((moved, event))
+        self._applied = {each: self._applied.get(each, moved - 1) for each in streams}
+        self._epochs = {each: self._epochs.get(each, 0) for each in streams}
+        self._streams = {each: s for each, s in self._streams.items() if each in streams}
+        for instance, stream in streams.items():
+            if stream and instance not in known:
+                self._streams[instance] = stream
+                stream.send(event, moved)
+        if not streams:
+            self.kept.clear()
+
     async def hears(self, instance: int) -> bool:
         return await grows(lambda: self._heard[instance], self._streams.get(instance))
 
     def hear(self, stream: Stream, report: m.Following) -> None:
-        if report.instance not in self._applied:
-            raise ProtocolError("that server is no shard of this job")
+        """From one of the job's shards."""
+        if report.claim.generation == m.OUTSIDE and report.event < self._applied[report.instance]:
+            return None  # from before it had its share
         if report.epoch < self._epochs[report.instance]:
             return None  # it has been deposed, and suspects workers that have merely moved on
         if report.event < self._applied[report.instance]:

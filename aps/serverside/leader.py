@@ -1,23 +1,43 @@
 """The first shard's extra work: it runs the lead, and gives every shard the lead's events."""
 
 import logging
+import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from aps.base import runtime
+from aps.base.tasks import Tasks
 from aps.control import image
 from aps.control.catalog import CatalogEntry
 from aps.control.lead import Lead
 from aps.protocol import messages as m
+from aps.protocol.job import index_of
 from aps.protocol.reports import JobReport
 from aps.serverside.backup.ops import Decided, Standing
 from aps.serverside.event_log import EventLog
 from aps.serverside.journal import Journal
+from aps.serverside.moves.balancer import Balancer
+from aps.serverside.moves.contacts import HERE, Contacts
+from aps.serverside.moves.losses import Losses
+from aps.serverside.moves.pool import Pool
 from aps.serverside.replica import Replica
 from aps.serverside.settings import Settings
 from aps.transport.stream import Stream
 
 log = logging.getLogger("aps")
+
+HEARTBEAT_SECONDS = 2.0  # within which a live client has sent one
+
+
+class Host(NamedTuple):
+    """What the lead's own shard does for it in a move."""
+
+    contacts: Callable[[], Contacts]
+    on_verdict: Callable[[m.Verdict], None]
+    on_loss: Callable[[str], None]
 
 
 class Leader:
@@ -25,9 +45,11 @@ class Leader:
 
     Each call gives the lead one input, and then carries out all that it has decided. The events go
     to this shard's replica, and so to its backup, before any other shard or client hears of them.
+    While a move has the job frozen, the lead gets no input: requests wait, and its clock stands.
     """
 
-    silence = 0.0  # of the lead, as a `Follower` has it
+    # Of the lead, as a `Follower` has them
+    silence, lead_address = 0.0, HERE
 
     def __init__(
         self,
@@ -35,12 +57,13 @@ class Leader:
         settings: Settings,
         send: Callable[[int, int, m.Message], None],
         report: Callable[[], m.Following],
+        host: Host,
     ) -> None:
         standing, self._folder = replica.standing, settings.folder
-        self._replica, self._job, self._send, self._report = replica, standing.job, send, report
+        self._replica, self._send, self._report, self._host = replica, send, report, host
         self._journal, self._closed, self._last_said = Journal(), False, 0
         self.lead = Lead(
-            len(standing.job),
+            replica.store.placement,
             exit_when_done=settings.exit_when_done,
             patience=settings.evict_after,
             save_every=settings.checkpoint_every if settings.folder else 0,
@@ -53,6 +76,13 @@ class Leader:
         image.impose(self.lead, standing.lead or image.LeadImage(), entries)
         self._journal.enrol_all(self.lead)
         self._log = EventLog(replica, self._hear, settings.on_fault)
+        self._postponed: list[Callable[[], None]] = []
+        self._tasks, self._last_heartbeat = Tasks(settings.on_fault), -math.inf
+        self._pool = pool = Pool(replica)
+        self._balancer = Balancer(
+            self.lead, pool, replica, settings, self._journal, host.contacts, self.carry_out
+        )
+        self._losses = Losses(pool, replica, settings, self._has_clients, host.on_loss)
 
     @property
     def delivered(self) -> bool:
@@ -79,19 +109,23 @@ class Leader:
     def request(self, session: int, number: int, body: m.Message) -> None:
         if isinstance(body, m.Leave) and body.last:
             self._journal.hear(session, body.last)
-        self.lead.request(session, number, body)
-        self.carry_out()
+        self._give(self.lead.request, session, number, body)
 
     def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Status:
         self._journal.hear(session, beat)
+        if session in self.lead.members:
+            self._last_heartbeat = runtime.now()
         return self.lead.heartbeat(session)
 
     def note_presence(self, session: int, up: bool) -> None:
-        (self.lead.connected if up else self.lead.disconnected)(session)
-        self.carry_out()
+        self._give(self.lead.connected if up else self.lead.disconnected, session)
 
     def hear_follower(self, stream: Stream, report: m.Following) -> None:
-        self._log.hear(stream, report)
+        self._note_vitals(stream, report)
+        if index_of(self._replica.standing.job, report.instance) is not None:
+            self._log.hear(stream, report)
+        if verdict := self._pool.verdict(report):
+            stream.send(verdict)
 
     async def hears(self, instance: int) -> bool:
         return await self._log.hears(instance)
@@ -99,27 +133,37 @@ class Leader:
     def report(self) -> None:
         """This shard reports to the lead as any other does."""
         if not self._closed:
-            self._hear(self._report())
+            self._note_vitals(None, report := self._report())
+            self._hear(report)
+            if verdict := self._pool.verdict(report):
+                self._host.on_verdict(verdict)
 
     def survey(self, survey: m.Survey) -> JobReport:
-        return self._journal.read(self.lead, survey)
+        report = self._journal.read(self.lead, survey)
+        return replace(report, shares=self._pool.report(), moves=self._balancer.report())
 
     def applied(self, number: int, event: m.Event) -> None:
         self._log.append(number, event)
         self._journal.on_event(event)
-        if isinstance(event, m.Saved) and event.error:
+        if isinstance(event, m.Moved):
+            members = list(zip(event.job, self._pool.members(), strict=True))[1:]
+            self._log.regroup(event, {s.instance: k.stream if k else None for s, k in members})
+        elif isinstance(event, m.Saved) and event.error:
             log.warning("%s", event.error)
         elif isinstance(event, m.Saved) and event.final and event.checkpoint > self._last_said:
             self._last_said, where = event.checkpoint, self._folder and self._folder.path
             log.warning("saved checkpoint %d in %s", event.checkpoint, where)
 
     def tick(self, seconds: float) -> None:
-        self.lead.tick(seconds)
+        if not self.lead.moves.frozen:
+            self.lead.tick(seconds)
+        self._pool.tick(seconds)
         self.report()
         self._journal.tick(self.lead)
 
     def close(self) -> None:
         self._closed = True
+        self._tasks.cancel()
 
     def carry_out(self) -> None:
         events, answers = self.lead.take()
@@ -128,14 +172,40 @@ class Leader:
             self._replica.apply(Decided(events, state, self._log.last_delivered))
         for answer in answers:
             self._send(*answer)
+        if self._postponed and not self.lead.moves.frozen:
+            postponed, self._postponed = self._postponed, []
+            for call in postponed:
+                self._give(call)
+
+    def _give(self, call: Callable[..., None], *arguments: object) -> None:
+        if self.lead.moves.frozen:
+            self._postponed.append(partial(call, *arguments))
+        else:
+            call(*arguments)
+            self.carry_out()
+
+    def _has_clients(self) -> bool:
+        return runtime.now() < self._last_heartbeat + HEARTBEAT_SECONDS
+
+    def _note_vitals(self, stream: Stream | None, report: m.Following) -> None:
+        """A job that never moves runs neither of these tasks."""
+        self._pool.hear(stream, report)
+        if not self._tasks and (
+            report.claim.generation or (report.vitals and report.vitals.leaving)
+        ):
+            self._tasks.start(self._balancer.run())
+            self._tasks.start(self._losses.run())
 
     def _hear(self, report: m.Following) -> None:
-        index = [server.instance for server in self._job].index(report.instance)
+        if self.lead.moves.frozen:
+            return
+        job = self._replica.standing.job
+        index = [server.instance for server in job].index(report.instance)
         if self.lead.has_failed_over(report):
             self._journal.note_failover(index)
         for session in report.suspects:
             if member := self.lead.members.get(session):
-                address = self._job[index].address
+                address = job[index].address
                 reason = f"server {address} heard nothing from it for --evict-after seconds"
                 log.warning("evicted %r: %s", member.name, reason)
                 self.lead.end(session, reason)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,11 @@ from aps.protocol.reports import Saving
 from aps.serverside.backup.feed import Feed
 from aps.serverside.backup.ops import Standing
 from aps.serverside.connections import Connections, ControlConnection
-from aps.serverside.job_shard import JobShard
+from aps.serverside.job_shard import JobShard, Parts
+from aps.serverside.lobby import Lobby
 from aps.serverside.metrics import Metrics
+from aps.serverside.moves.contacts import HERE
+from aps.serverside.moves.vitals import VitalSigns
 from aps.serverside.requests import founding
 from aps.serverside.requests.tables import Answer
 from aps.serverside.settings import Settings
@@ -35,21 +38,29 @@ class Primary:
     In a job with backups, every connection's replies wait at the feed's gate.
     """
 
-    def __init__(
-        self, store: Store, settings: Settings, standing: Standing, leaving: Callable[[], bool]
-    ) -> None:
-        self._leaving = leaving
-        self.instance, self.epoch = standing.instance, standing.epoch
+    def __init__(self, store: Store, settings: Settings, standing: Standing) -> None:
+        self.instance, self.epoch, self._unbound = (
+            standing.instance,
+            standing.epoch,
+            standing.afresh(),
+        )
         self.connections = Connections(settings.evict_after, self._hear, self._note_presence)
         self.feed = Feed(store, self.standing, self.connections.release, settings.on_change)
-        self.metrics = Metrics(store)
+        self.metrics, self.vitals = Metrics(store), VitalSigns(store, settings)
         self._store, self._settings = store, settings
         self._tasks, self._binding = Tasks(settings.on_fault), asyncio.Lock()
+        self._lobby = Lobby(settings.evict_after, launched=settings.launched)
+        self._founders: m.Servers = ()  # and `_loss` too, for the client that begins a job
+        self._loss = ""
+        self._lead_address = str((settings.offer and settings.offer.lead) or HERE)
         self._inherited_saved, self._was_reset = standing.saved, False
         self._just_restored = False  # and no client has connected to write since
-        self.shard = self._join(standing) if standing.job else None
-        if self.shard:
+        self.shard: JobShard | None = None
+        if standing.job and (store.index != m.OUTSIDE or store.staging):
+            self.shard = self._join(standing)
             self.shard.take_over()
+        else:
+            self._empty()
 
     @property
     def job(self) -> tuple[m.ServerId, ...]:
@@ -66,10 +77,26 @@ class Primary:
         untouched = self._inherited_saved and not self.metrics.received
         return untouched or self._just_restored or bool(self.shard and self.shard.sealed)
 
+    @property
+    def has_share(self) -> bool:
+        """Or is ready to take one, at the lead's next event."""
+        staging = self._store.staging
+        return bool(self.shard and (not self.shard.outside or (staging and staging.ready)))
+
+    @property
+    def leads(self) -> bool:
+        return bool(self.shard and not self._store.index)
+
+    @property
+    def may_feed(self) -> bool:
+        """A spare catches up with only the store, so it must not begin during a move."""
+        return not (self._store.staging or self._store.frozen)
+
     def standing(self) -> Standing:
-        return self.shard.standing() if self.shard else Standing(self.instance, self.epoch)
+        return self.shard.standing() if self.shard else self._unbound.afresh()
 
     def introduce(self, welcome: m.Welcome, hello: m.Hello) -> m.Welcome:
+        claim, control = self.shard.claim if self.shard else m.Claim(), hello.role == "control"
         return replace(
             welcome,
             instance=self.instance,
@@ -79,6 +106,12 @@ class Primary:
             standby=False,
             backup=self.feed.node if self.feed.listed else 0,
             trained=hello.role == "replica" and self.trained,  # it takes a while to work out
+            generation=claim.generation,
+            moving=claim.frozen,
+            regrouped=bool(self.shard and self.shard.founding.regrouped),
+            placed=self.shard.placed if self.shard and control else None,
+            founders=() if self.shard else self._founders,
+            loss="" if self.shard else self._loss,
         )
 
     def admit(self, stream: Stream, hello: m.Hello, origin: str) -> None:
@@ -125,20 +158,63 @@ class Primary:
     def announce_stop(self) -> None:
         self.feed.drop()
         self.connections.send_all(m.Stopped())
+        self.connections.send_to_servers(m.Stopped())
 
     def tick(self, seconds: float) -> None:
         if self.shard:
             self.shard.tick(seconds)
         self.feed.tick(seconds)
         self.connections.tick(seconds)
+        self._lobby.tick(seconds)
+        self.vitals.gauge.tick()
 
     def close(self) -> None:
         self._leave_job()
         self.feed.drop()
 
     def _join(self, standing: Standing) -> JobShard:
-        parts = self.feed, self.connections, self.metrics
-        return JobShard(self._store, self._settings, standing, *parts)
+        lent = self.feed, self.connections, self.metrics, self.vitals
+        parts = Parts(*lent, self._on_dismissal, self._on_loss)
+        return JobShard(self._store, self._settings, standing, parts)
+
+    def _empty(self) -> None:
+        """A founder then waits for a client to list it, and any other server for a share."""
+        self._store.clear()
+        self.shard, self.metrics = None, Metrics(self._store)
+        self._inherited_saved = self._just_restored = False
+        if self._unbound.kind != "founder" or self.vitals.leaving:
+            self._store.index, lead = m.OUTSIDE, m.ServerId(0, self._lead_address)
+            self.shard = self._join(replace(self._unbound.afresh(), job=(lead,)))
+        self.feed.restart()
+
+    def _on_dismissal(self) -> None:
+        """Control connections stay, for whoever is waiting for the drain that this may end."""
+        if not self.shard:
+            return None
+        if self._unbound.kind == "founder" and not self.vitals.leaving:
+            return self._go_back("the job has lost a server, so this one goes back to a checkpoint")
+        self._lead_address = str(self.shard.events.lead_address)
+        self.connections.close_data()
+        self._tasks.cancel()
+        self.shard.close()
+        self._empty()
+        return None
+
+    def _on_loss(self, fate: str) -> None:
+        founders = tuple(server for server in self.job if server.kind == "founder")
+        self._go_back(f"{fate}, so the job goes back to its last checkpoint without it")
+        self._founders, self._loss = (
+            founders,
+            f"{fate}, so the writes after that checkpoint are lost",
+        )
+
+    def _go_back(self, news: str) -> None:
+        log.warning("%s", news)
+        for session in self._store.sessions:
+            self.connections.end(m.Ended(session, "it went back to its last checkpoint"))
+        self._leave_job()
+        self._was_reset = True
+        self._empty()
 
     def _leave_job(self) -> None:
         self.connections.close()
@@ -153,8 +229,11 @@ class Primary:
     def _hear(self, connection: ControlConnection, number: int, body: m.Message) -> None:
         session, shard = connection.session, self.shard
         if isinstance(body, m.Following):
-            if shard:  # or that shard was bound first, and will report again
+            if shard:
                 shard.hear_follower(connection.stream, body)
+            elif body.claim != m.Claim():  # or that shard was bound first, and will report again
+                why = "the job has yet to begin"
+                connection.stream.send(m.Verdict(body.claim, False, bool(body.claim.move), why))
         elif session is None:
             raise ProtocolError(f"a {type(body).__name__} message has no place here")
         elif isinstance(body, m.Heartbeat):
@@ -166,9 +245,10 @@ class Primary:
     def _request(self, session: int, number: int, body: m.Message) -> None:
         reply = partial(self.connections.send, session, number)
 
-        async def later(work: Coroutine[Any, Any, m.Message]) -> None:
+        async def later(work: Coroutine[Any, Any, m.Message | None]) -> None:
             try:
-                reply(await work)
+                if answer := await work:
+                    reply(answer)
             except Exception as error:  # a plugin's code can fail in any way
                 reply(m.Refusal.of(error))
 
@@ -189,8 +269,18 @@ class Primary:
                 return None
             case m.Survey():
                 return self._survey(body)
-            case m.Browse() | m.ManifestText() | m.Vouch():
-                return founding.consult(self._store, self._settings.folder, body)
+            case m.Browse() | m.ManifestText() | m.Vouch() | m.ReadPart():
+                return founding.consult(self._store, self._settings, body)
+            case m.Drain():
+                self._settings.on_drain(partial(self.connections.send, session, number))
+                return None
+            case m.Ballast():
+                return m.Ballast(bytes(body.wanted))
+            case m.Introduce():
+                self._founders = body.founders
+                return m.Done()
+            case m.Reserve():
+                return self._lobby.reserve(session, body, self.shard.ranks if self.shard else ())
             case m.Bind():
                 return self._bind(body)
             case m.Reset():
@@ -205,6 +295,8 @@ class Primary:
 
     async def _bind(self, bind: m.Bind) -> m.Founding:
         async with self._binding:
+            if self.shard and self.shard.claim.generation:
+                raise evicted("it has moved")
             require_same(self.job, bind.job)
             if not self.shard:
                 self._require_staying()
@@ -212,6 +304,7 @@ class Primary:
                 standing, news = await founding.found(self._store, self._settings, before, bind)
                 self.shard, self._just_restored = self._join(standing), bool(news)
                 self.shard.begin(news)
+                self._loss = ""
                 self.feed.restart()
             self.shard.learn_of_lead(bind)
             while self.feed.listed and not self.feed.whole:  # it lacks what was just restored
@@ -220,21 +313,14 @@ class Primary:
 
     def _reset(self, reset: m.Reset) -> m.Done | None:
         """It closes every connection, so the asker asks again, and is then answered."""
-        if not reset.job or reset.job != self.job:
+        if not (self.shard and reset.job == self.job) or self.shard.claim.generation:
             return m.Done()
         self._require_staying()
-        log.warning("another server has restarted, so this one goes back to a checkpoint too")
-        for session in self._store.sessions:
-            self.connections.end(m.Ended(session, "it went back to its last checkpoint"))
-        self._leave_job()
-        self._store.clear()
-        self.shard, self.metrics = None, Metrics(self._store)
-        self._inherited_saved, self._just_restored, self._was_reset = False, False, True
-        self.feed.restart()
+        self._go_back("another server has restarted, so this one goes back to a checkpoint too")
         return None
 
     def _require_staying(self) -> None:
-        if self._leaving():
+        if self._settings.leaving():
             raise UnavailableError("it is exiting, so it joins no new job; try again in a moment")
 
     def _survey(self, survey: m.Survey) -> m.Report:
@@ -242,4 +328,6 @@ class Primary:
         backup = (1.0 if feed.whole else feed.progress) if feed.live else None
         saving = Saving() if self._settings.folder else None
         report = m.Report(self.instance, self.job, shard, None, 0, self.epoch, saving, backup)
+        if self.shard and self.shard.outside:
+            return replace(report, job=())
         return self.shard.add_to(report, survey) if self.shard else report

@@ -9,7 +9,7 @@ from aps.base.errors import ProtocolError
 from aps.base.limits import WINDOW
 from aps.kernels.base import Rows, Slot
 from aps.protocol.frames import LIVE, MANNER, PULL, REPLIES, Header
-from aps.spec.layout import ID_BYTES
+from aps.spec.layout import ID_BYTES, next_in_fragment
 from aps.store.cursor import Cursor
 from aps.store.dense import Deliver
 from aps.store.rows import RowShard
@@ -50,9 +50,12 @@ class Pull:
         return self
 
     def advance(self) -> int:
-        self.block += self.stride
-        self.finished = self.block >= len(self.table.shard.blocks)
-        return self.block - self.stride
+        block, shard = self.block, self.table.shard
+        self.block = (
+            block + 1 if self.stride == 1 else next_in_fragment(shard.stripes, block, self.stride)
+        )
+        self.finished = self.block >= len(shard.blocks)
+        return block
 
     def fetch(self, deliver: Deliver) -> int:
         """Have the next block delivered, now or later. Returns about how many bytes it has."""

@@ -1,16 +1,19 @@
 """The one way into a shard, which a primary and its backup share."""
 
+import asyncio
 from collections.abc import Callable
 
 from aps.base import runtime
 from aps.base.errors import ApsError, LimitError
 from aps.kernels.base import Slot
 from aps.protocol import messages as m
+from aps.protocol.job import index_of
 from aps.protocol.reports import Saving
 from aps.serverside.backup import ops
 from aps.serverside.backup.feed import Feed
 from aps.store.cursor import Cursor
-from aps.store.store import Store
+from aps.store.staging import Staging
+from aps.store.store import Needs, Store
 from aps.store.table import Table
 
 REFUSALS_KEPT = 1024
@@ -67,6 +70,30 @@ class Replica:
             case ops.OutOfStep():
                 self._pass_on(op)
                 self.standing.out_of_step = True
+            case ops.Stage():
+                self._pass_on(op)
+                index = index_of(op.move.new_job, self.standing.instance)
+                self.store.staging = Staging(self.store, op.move, index)
+            case ops.Unstage():
+                self._pass_on(op)
+                self.store.unstage(op.move)
+            case _:
+                self._stage(op)
+                self._pass_on(op)
+
+    def _stage(self, op: ops.Staged) -> None:
+        staging, standing = self.store.staging, self.standing
+        assert staging
+        if isinstance(op, ops.Outlines):
+            for outline in op.outlines:
+                staging.outline(outline)
+        elif isinstance(op, ops.Ready):
+            staging.finish(last := op.last)
+            if self.store.index == m.OUTSIDE:  # so that the lead's next event is its first
+                standing.applied, standing.founding = last.event, last.founding
+                standing.begun, standing.founded_with = last.checkpoint, -1
+        else:
+            staging.put(op)
 
     def _pass_on(self, op: ops.Change) -> None:
         if self._feed and self._feed.stream:
@@ -88,7 +115,7 @@ class Replica:
                 if not self._feed:
                     raise refusal from None
                 self._refuse(refusal)
-            self._note_saving(event)
+            self._note(event)
             self._on_event(standing.applied, event)
         if short and self._feed:
             self._feed.restart()
@@ -99,12 +126,19 @@ class Replica:
         if len(refusals) > REFUSALS_KEPT:
             del refusals[min(refusals)]
 
-    def _note_saving(self, event: m.Event) -> None:
+    def _note(self, event: m.Event) -> None:
         standing = self.standing
         match event:
+            case m.Moved():
+                standing.job = event.job
             case m.Hold() if event.checkpoint:
                 standing.begun = event.checkpoint
             case m.Saved() if event.error:
                 standing.saving.error = event.error
             case m.Saved() if event.checkpoint > standing.saving.checkpoint:
                 standing.saving = Saving(event.checkpoint, runtime.current().time())
+
+
+async def compile_off_loop(needs: Needs, store: Store) -> None:
+    if not store.backend.has(needs.dtypes, needs.variants):
+        await asyncio.to_thread(needs.compile, store.backend)

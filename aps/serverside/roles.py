@@ -40,7 +40,6 @@ class Roles:
         self.current: Spare | Backup | Primary = Spare()
         self._store, self._settings = store, settings
         self._handshakes: dict[Handshake, None] = {}  # in order
-        self._leaving = False
 
     @property
     def primary(self) -> Primary | None:
@@ -57,25 +56,21 @@ class Roles:
 
     def become_primary(self, standing: Standing) -> None:
         self.current.close()
-        if not standing.job:
-            self._store.clear()
-        self.current = Primary(self._store, self._settings, standing, lambda: self._leaving)
+        self.current = Primary(self._store, self._settings, standing)
 
     def become_spare(self) -> None:
         self.current.close()
         self._store.clear()
         self.current = Spare()
 
-    def begin_leaving(self) -> None:
-        """The server is exiting, so it takes on no other shard, as a backup or in a new job."""
-        self._leaving = True
-
     def close(self, *, job_over: bool) -> None:
-        self.begin_leaving()
         if self.backup:
             self.backup.resign()
-        if self.primary and (job_over or not self.primary.feed.listed):
-            self.primary.announce_stop()  # or else clients will find the backup
+        if primary := self.primary:
+            # Without a founder, clients can only find its backup. The lead deals with any other.
+            needed = primary.standing().kind == "founder" and not primary.feed.listed
+            if (job_over or needed) and not (primary.shard and primary.shard.outside):
+                primary.announce_stop()
         self.become_spare()
         for handshake in self._handshakes:
             handshake.stream.close()
@@ -91,19 +86,19 @@ class Roles:
 
     def _greet(self, handshake: Handshake, hello: m.Hello, proof: bytes) -> None:
         stream, primary, settings = handshake.stream, self.primary, self._settings
-        stream.write(frames.message(replace(self._welcome(hello), proof=proof)))
+        stream.write(frames.message(welcome := replace(self._welcome(hello), proof=proof)))
         if len(self._handshakes) + len(primary.connections if primary else ()) > limits.CONNECTIONS:
             raise LimitError(
                 f"it has its limit of {limits.CONNECTIONS:,} connections; use fewer clients"
             )
         if hello.role == "feed":
             meant = hello.session == settings.node  # and not an earlier process at this address
-            free = isinstance(self.current, Spare) and not self._leaving
+            free = isinstance(self.current, Spare) and not settings.leaving()
             if not (free and meant and settings.replicated):
                 raise LimitError("it is no spare")
             self.current = Backup(stream, self._store, settings.on_change)
             self._forget(handshake)
-        elif primary:
+        elif primary and (hello.role != "data" or hello.generation == welcome.generation):
             primary.admit(stream, hello, handshake.origin)
             self._forget(handshake)
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from aps.base import limits
 from aps.base.errors import MismatchError, UsageError
-from aps.shards import Shard, split
+from aps.shards import Shard
+from aps.spec.placement import Placement
 
 FEWEST_BLOCKS = 20
 ID_BYTES = 8
@@ -52,13 +53,19 @@ def gaps(pieces: Sequence[Piece], absent: Collection[int]) -> list[slice]:
     return found
 
 
+def next_in_fragment(stripes: Sequence[int], block: int, stride: int) -> int:
+    """Of a shard's blocks, given each one's stripe. After the last, it is their number."""
+    later = range(block + 1, len(stripes))
+    return next((b for b in later if not (stripes[b] - stripes[block]) % stride), len(stripes))
+
+
 class Layout(msgspec.Struct, frozen=True, dict=True):
     """Named tensors of one dtype, end to end, each in row-major order.
 
     Tensors that are only stored can share a table whatever their dtypes, as uint8. Each then has
     its real dtype in `viewed`, and a last dimension that holds one element's bytes.
 
-    A table that is `by_row` has one tensor, whose rows the servers take in turn.
+    A table that is `by_row` has one tensor, whose rows go to the servers by bucket.
     """
 
     dtype: str
@@ -125,14 +132,15 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         """The most that one frame may carry or ask for."""
         return limits.BLOCK_BYTES // (ID_BYTES + self.width * self.master.itemsize)
 
-    def shards(self, servers: int, home: int | None = None) -> list[Shard]:
-        """Each server's part: an even one, or with a `home`, all on that server."""
+    def shards(self, placement: Placement, home: int | None = None) -> list[Shard]:
+        """Each server's part. With a `home`, all of it is on that bucket's server."""
         if self.by_row:
-            sizes = [len(range(s, self.shapes[0][0], servers)) * self.width for s in range(servers)]
+            sizes = [rows * self.width for rows in placement.rows(self.shapes[0][0])]
             return list(map(Shard, itertools.accumulate(sizes, initial=0), sizes))
         if home is None:
-            return split(self.size, servers)
-        return [Shard(0, self.size if server == home else 0) for server in range(servers)]
+            return placement.ranges(self.size)
+        owner = placement.server_of(home)
+        return [Shard(0, self.size * (server == owner)) for server in range(placement.servers)]
 
     def block_scale(self, shard: Shard) -> int:
         """How many times the smallest block this shard's are.
@@ -144,10 +152,26 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         return min(1 << max(most.bit_length() - 1, 0), limits.LARGEST_BLOCK // limits.BLOCK_BYTES)
 
     def blocks(self, shard: Shard) -> list[tuple[int, int]]:
-        """The start and stop of each of a shard's blocks, counted from the table's start."""
-        step = self.block_scale(shard) * limits.BLOCK_BYTES // self.master.itemsize
-        step, end = step - step % self.width, shard.offset + shard.size
-        return [(start, min(start + step, end)) for start in range(shard.offset, end, step)]
+        """The start and stop of each of a shard's blocks, counted from the table's start.
+
+        Those of a dense table end at multiples of their size, so none crosses from one stripe to
+        the next.
+        """
+        step, end = self._block_size(shard), shard.offset + shard.size
+        first_end = shard.offset + step - (0 if self.by_row else shard.offset % step)
+        edges = [shard.offset, *range(first_end, end, step), end]
+        return list(itertools.pairwise(edges)) if shard.size else []
+
+    @cached_property
+    def stripe(self) -> int:
+        """Elements in each of the blocks that one server would have. Fragments are made of these
+        stripes, so that they are the same in every placement.
+        """
+        return self._block_size(Shard(0, self.size))
+
+    def _block_size(self, shard: Shard) -> int:
+        size = self.block_scale(shard) * limits.BLOCK_BYTES // self.master.itemsize
+        return size - size % self.width
 
     def tensor_at(self, element: int) -> int:
         return bisect.bisect_right(self.offsets, element) - 1

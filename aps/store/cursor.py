@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from aps.protocol.frames import EXCHANGE
 from aps.protocol.messages import Refused, Terms
 from aps.store.dense import Update
 
@@ -16,7 +17,7 @@ PLAIN = Terms()
 
 
 class Cursor(Struct, eq=False, dict=True):
-    """Its fields cross to a backup. The two other attributes are rebuilt there, or sent apart."""
+    """Its fields cross to a backup. The other attributes are rebuilt there, or sent apart."""
 
     session: int
     readonly: bool
@@ -32,11 +33,16 @@ class Cursor(Struct, eq=False, dict=True):
     def __post_init__(self) -> None:
         self.updates: Sequence[Update] = ()  # by tensor, if its terms have rules
         self.replies: dict[int, bytes] = {}  # to its exchange, by block
+        self.answered = 0  # the last exchange of which the client has said that it has them all
 
     @property
     def begun(self) -> int:
         """The last write of which any block has been taken."""
         return self.sequence - (not self.block)
+
+    @property
+    def awaits_replies(self) -> bool:
+        return self.kind == EXCHANGE and self.answered < self.begun
 
     def next_write(self) -> None:
         self.sequence, self.block, self.terms, self.updates = self.sequence + 1, 0, PLAIN, ()

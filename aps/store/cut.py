@@ -64,7 +64,10 @@ class ShardCut:
 
 
 class ShardCuts:
-    """A primary's two cuts, which overlap freely. A backup has none: a failover ends them."""
+    """A primary's two cuts, which overlap freely. A backup has none: a failover ends them.
+
+    A move's cut takes the place of a checkpoint's.
+    """
 
     def __init__(self, store: Store, on_news: Callable[[], None] = lambda: None) -> None:
         self.snapshot, self.checkpoint = ShardCut(on_news), ShardCut(on_news)
@@ -72,7 +75,8 @@ class ShardCuts:
 
     def apply(self, event: m.Event) -> None:
         if isinstance(event, m.Hold | m.MarkCut | m.Uncut):
-            cut = self.checkpoint if event.checkpoint else self.snapshot
+            moving = isinstance(event, m.Hold) and event.moving
+            cut = self.checkpoint if event.checkpoint or moving else self.snapshot
             if isinstance(event, m.Hold):
                 cut.hold(event, [self._store.table(table) for table in event.tables])
             elif isinstance(event, m.MarkCut):

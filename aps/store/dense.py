@@ -75,6 +75,7 @@ class DenseShard:
     def __init__(self, name: str, layout: Layout, part: Shard, backend: Backend) -> None:
         self.name, self.layout, self.part = name, layout, part
         self.blocks = [(a - part.offset, b - part.offset) for a, b in layout.blocks(part)]
+        self.stripes = [(part.offset + start) // layout.stripe for start, _ in self.blocks]
         self.lengths = [(stop - start) * layout.itemsize for start, stop in self.blocks]
         self.window = WINDOW // layout.block_scale(part)  # blocks
         self.versions = [0] * len(self.blocks)
@@ -100,10 +101,16 @@ class DenseShard:
             self.state[number - 1] = self._backend.zeros(self.part.size, self.layout.master)
         return self.state[number - 1] if number else self.values
 
+    def block_at(self, position: int) -> int:
+        return bisect.bisect_right(self.blocks, position, key=lambda block: block[0]) - 1
+
+    def steps_in(self, block: int) -> list[tuple[int, int, int]]:
+        offset = self.part.offset
+        return [(offset + run.start, offset + run.stop, run.steps) for run in self._runs[block]]
+
     def steps(self) -> list[tuple[int, int, int]]:
         """Each run's start and stop in the table, and its step count."""
-        offset = self.part.offset
-        return [(offset + r.start, offset + r.stop, r.steps) for r in itertools.chain(*self._runs)]
+        return [run for block in range(len(self.blocks)) for run in self.steps_in(block)]
 
     def set_steps(self, steps: Sequence[Sequence[int]]) -> None:
         """The reverse, for ranges in order that may come from other shard boundaries."""
@@ -282,7 +289,7 @@ class DenseShard:
         """These count from the table's start."""
         for place in places:
             if 0 < (at := place - self.part.offset) < self.part.size:
-                runs = self._runs[at // self.blocks[0][1]]
+                runs = self._runs[self.block_at(at)]
                 index = bisect.bisect_right(runs, at, key=lambda run: run.start)
                 if (run := runs[index - 1]).start != at:
                     runs.insert(index, Run(at, run.stop, self._tensor_at(at), run.steps))

@@ -24,7 +24,7 @@ class Elastic:
     def __init__(self, shard: DenseShard, backend: Backend) -> None:
         self._shard, self._backend = shard, backend
         self._kernel = backend.kernel(variant(shard.layout))
-        self._reply = backend.zeros(shard.blocks[0][1], shard.layout.master)
+        self._reply = backend.zeros(max(b - a for a, b in shard.blocks), shard.layout.master)
 
     def exchange(
         self, block: int, slot: Slot, alphas: tuple[float, float], keep: Callable[[bytes], None]

@@ -31,19 +31,28 @@ class Fence:
 
     def admits(self, cursor: Cursor) -> bool:
         if self.marked or cursor.block:
-            return not (self.marked and self.hold.final)
+            return not (self.marked and (self.hold.final or self.hold.moving))
         return self.owed is not None and cursor.sequence <= self.owed.get(cursor.session, 0)
 
     def reached(self, cursors: Mapping[int, Cursor]) -> bool:
         return self.owed is not None and not self.owing(cursors)
 
     def owing(self, cursors: Mapping[int, Cursor]) -> list[int]:
-        """The sessions that have yet to finish a write from before the cut."""
+        """The sessions that have yet to finish a write from before the cut.
+
+        An exchange's replies don't move, so a move waits until the client has them.
+        """
         return [
             session
             for session, last in (self.owed or {}).items()
-            if session not in cursors or cursors[session].sequence <= last
+            if session not in cursors
+            or cursors[session].sequence <= last
+            or (self.hold.moving and cursors[session].awaits_replies)
         ]
+
+
+# A frozen store's. It belongs to no cut, so it admits nothing new and is never marked.
+SHUT = Fence(Hold(-1, ()), lambda: None)
 
 
 class Assignments(Struct):

@@ -15,7 +15,7 @@ from aps.spec.rules import RuleSpec
 from aps.store import accumulator
 from aps.store.accumulator import Tally
 from aps.store.cursor import Cursor
-from aps.store.dense import state_places
+from aps.store.dense import DenseShard, state_places
 from aps.store.fence import Assignments
 from aps.store.rounds import RoundsState
 from aps.store.store import Needs, Store, footprint
@@ -71,10 +71,12 @@ def needs_of(store: Store, description: Description, size: int) -> Needs:
     return needs
 
 
-def revive(store: Store, number: int, description: Description) -> Table:
-    """Add the table, ready to serve, with arrays of zeros."""
+def revive(
+    store: Store, number: int, description: Description, shard: DenseShard | None = None
+) -> Table:
+    """Add the table, ready to serve. Without a `shard`, its arrays are zeros."""
     declared = m.Declared(number, replace(description.table, first_round=0), 0, description.home)
-    table = store.build(declared)
+    table = store.build(declared, shard)
     rules = store.rulebook.build(description.rules)
     table.shard.set_rules([rules[group] for group in description.groups])
     table.shard.versions = [description.version] * len(table.shard.versions)

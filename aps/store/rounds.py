@@ -20,6 +20,12 @@ class RoundsState(Struct):
     short: bool = True  # of workers that the first round must wait for
     under_way: bool = False  # these workers have had their first round
 
+    def counted(self, convert: Callable[[int], int]) -> "RoundsState":
+        """The same in another unit, for a shard with another number of blocks."""
+        places, rested = ({s: convert(p) for s, p in d.items()} for d in (self.places, self.rested))
+        closed, furthest = convert(self.closed), convert(self.furthest)
+        return RoundsState(closed, furthest, places, rested, self.short, self.under_way)
+
 
 class Rounds:
     """Counts one shard's rounds, and says whether a worker may go on.
@@ -55,7 +61,7 @@ class Rounds:
         }
         self.at.under_way &= bool(working)
         self.at.short = short and not self.at.under_way
-        self._settle()
+        self.settle()
 
     def completed(self, session: int) -> int:
         """How many rounds the session has passed."""
@@ -65,7 +71,7 @@ class Rounds:
         """Excuse a newcomer from rounds that another shard has closed without it."""
         if session in self.at.places and not self.at.places[session] % self._blocks:
             self.at.places[session] = max(self.at.places[session], rounds * self._blocks)
-            self._settle()
+            self.settle()
 
     def allows(self, session: int, block: int) -> bool:
         """Have the others come close enough to the session's last write of this block?"""
@@ -86,7 +92,7 @@ class Rounds:
         round_start = place - place % self._blocks
         self.at.places[session] = place = max(place, round_start + block + 1)
         self.at.furthest = max(self.at.furthest, place)
-        self._settle()
+        self.settle()
 
     def hold_up(self) -> tuple[int, list[int], list[int]]:
         """The open round, the sessions that it keeps waiting, and those that it waits for."""
@@ -97,7 +103,8 @@ class Rounds:
     def _boundary(self, place: int) -> int:
         return place + -place % self._blocks
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Close the blocks that every worker has passed."""
         if self.at.short:
             return
         # With nobody left to wait for, whatever was begun is finished.

@@ -1,4 +1,4 @@
-"""One server's rows of a table: every S-th, end to end, and numbered from 0 here.
+"""One server's rows of a table: those of its buckets, end to end, and numbered from 0 here.
 
 Checkpoints and a backup's catch-up read it by block, as they read any shard. A row is given its
 first values when something first needs them, so making a table of any size stalls nothing.
@@ -18,6 +18,7 @@ from aps.kernels.source import Variant
 from aps.protocol.messages import Scatter
 from aps.spec.layout import ID_BYTES, Layout
 from aps.spec.optimizers import Assign
+from aps.spec.placement import Placement
 from aps.spec.rules import Rule
 from aps.store.dense import DenseShard, Run, Update
 from aps.store.mark import Mark
@@ -29,6 +30,21 @@ def assigning(layout: Layout) -> Variant:
     return Variant.of(Assign(), layout.master, by_row=True)
 
 
+class Changes:
+    """When each of a shard's rows last changed, by a clock that its readers advance."""
+
+    def __init__(self, rows: int) -> None:
+        self.stamps, self._clock = np.zeros(rows, np.uint32), 0
+
+    def note(self, rows: Rows) -> None:
+        self.stamps[rows] = self._clock
+
+    def now(self) -> int:
+        """Only the rows that change from now on will have this stamp, or a later one."""
+        self._clock += 1
+        return self._clock
+
+
 class RowShard(DenseShard):
     """A shard that is read and written by row. It has one version, and a step count for each row.
 
@@ -38,10 +54,16 @@ class RowShard(DenseShard):
     """
 
     def __init__(
-        self, name: str, layout: Layout, place: tuple[int, int], first: Scatter, backend: Backend
+        self,
+        name: str,
+        layout: Layout,
+        place: tuple[int, Placement],
+        first: Scatter,
+        backend: Backend,
     ) -> None:
-        self._index, self._servers = place
-        super().__init__(name, layout, layout.shards(self._servers)[self._index], backend)
+        self._index, self._placement = place
+        super().__init__(name, layout, layout.shards(self._placement)[self._index], backend)
+        self.changes: Changes | None = None  # while a move copies its rows
         self.width, self.window = layout.width, WINDOW
         self.versions = self.versions[:1]  # one for all its rows
         self.counts = np.zeros(self.part.size // self.width, np.uint32)  # each row's steps
@@ -49,13 +71,17 @@ class RowShard(DenseShard):
         self._first, self._noise = first, backend.noise(layout.master)
         self._copy = Launch(backend.kernel(assigning(layout)), 0, self.width, (), (0.0, 0.0))
 
+    def ids(self, rows: Rows) -> Rows:
+        """The table's own numbers for these."""
+        return self._placement.ids(self._index, rows)
+
     def span(self, block: int) -> slice:
         start, stop = self.blocks[block]
         return slice(start // self.width, stop // self.width)
 
     def set_rules(self, rules: Sequence[Rule]) -> None:
         if self.rules and self.rules[0].kind != rules[0].kind:
-            self.counts[:] = 0
+            self._zero_counts()
         super().set_rules(rules)
 
     def clear_state(self) -> None:
@@ -64,7 +90,7 @@ class RowShard(DenseShard):
             self._changing_rows(rows := trained[start : start + stride])
             for array in self.state.values():
                 self.put(array, rows, self._zeros(rows.size * self.width))
-        self.counts[:] = 0
+        self._zero_counts()
 
     def listed(self, payload: memoryview) -> Rows:
         """The rows that a client names. None is repeated, so no two threads of a GPU collide."""
@@ -107,6 +133,11 @@ class RowShard(DenseShard):
             self.values, rows, self.width, lambda v: deliver(version, encode(v))
         )
 
+    def read_rows(self, array: int, rows: Rows, deliver: Callable[[NDArray[Any]], None]) -> None:
+        """Lend these rows of one of `arrays` to `deliver`, now or later."""
+        self._make(rows)
+        self._backend.fetch_rows(self.array(array), rows, self.width, deliver)
+
     def make_block(self, block: int) -> None:
         if self._made is not None:
             span, stride = self.span(block), self.layout.rows_per_block
@@ -116,7 +147,7 @@ class RowShard(DenseShard):
                 self._made = None
 
     def adopt(self, rows: Rows | slice, counts: NDArray[Any]) -> None:
-        """These rows are getting their values from a checkpoint or a primary."""
+        """These rows are getting their values from a checkpoint or another server."""
         self.counts[rows] = counts
         if self._made is not None:
             self._made[rows] = True
@@ -124,8 +155,15 @@ class RowShard(DenseShard):
     def _new_mark(self, with_state: bool) -> Mark:
         return RowMark(self, self._backend)
 
+    def _zero_counts(self) -> None:
+        if self.changes:
+            self.changes.note(np.flatnonzero(self.counts))
+        self.counts[:] = 0
+
     def _changing_rows(self, rows: Rows) -> None:
         self._make(rows)
+        if self.changes:
+            self.changes.note(rows)
         for mark in self._marks:
             assert isinstance(mark, RowMark)
             mark.keep_rows(rows)
@@ -134,7 +172,7 @@ class RowShard(DenseShard):
         if self._made is None or not (rows := rows[~self._made[rows]]).size:
             return
         self._made[rows], slot, first = True, self._backend.take(), self._first
-        values, ids = slot.array(self.layout.master), rows * self._servers + self._index
+        values, ids = slot.array(self.layout.master), self.ids(rows)
         self._noise.fill(values, ids, self.width, first.seed, first.std)
         if first.padding is not None:
             values[: rows.size * self.width].reshape(-1, self.width)[ids == first.padding] = 0

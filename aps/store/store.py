@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -9,15 +10,21 @@ from aps.base.errors import LimitError, MismatchError, ProtocolError
 from aps.kernels.base import Backend
 from aps.kernels.source import Variant
 from aps.protocol import messages as m
+from aps.shards import Shard
 from aps.spec.layout import INTEGERS, Layout
+from aps.spec.placement import Placement
 from aps.spec.rules import Rule
 from aps.store import accumulator, elastic, rows
 from aps.store.cursor import Cursor
 from aps.store.dense import DenseShard, state_places
+from aps.store.fence import SHUT
 from aps.store.round_index import RoundIndex
 from aps.store.row_table import RowTable
 from aps.store.rulebook import Rulebook, configured, require_same_kinds
 from aps.store.table import Table
+
+if TYPE_CHECKING:
+    from aps.store.staging import Staging
 
 
 @dataclass
@@ -65,7 +72,9 @@ class Store:
         self.clear()
 
     def clear(self) -> None:
-        self.index, self.servers = 0, 1  # this server's place in its job
+        self.index, self.placement = 0, Placement()  # this server's place in its job
+        self.staging: Staging | None = None  # while a move is under way
+        self.frozen = 0  # that move, once it holds every write
         self.tables: dict[int, Table] = {}
         self.sessions: dict[int, bool] = {}  # is it a reader?
         self.rosters: dict[str, m.Roster] = {}  # by group
@@ -85,7 +94,7 @@ class Store:
         if isinstance(change, m.Declaration) and change.name not in self._named:
             rules, layout = self._first_rules(change), change.layout
             # Until the lead has chosen its home, a whole table needs no room.
-            size = 0 if change.whole and home is None else self._part(layout, home)
+            size = 0 if change.whole and home is None else self.part(layout, home).size
             arrays = 1 + len(state_places(rules)) + change.mode.gathers
             needs.add(layout, rules, footprint(layout, size, arrays))
             if change.mode.gathers:
@@ -153,18 +162,43 @@ class Store:
                 self._equip(self.table(event.table), event)
             case m.ClearState():
                 self.table(event.table).shard.clear_state()
+            case m.Frozen():
+                self.frozen = event.move
+                for table in self.tables.values():
+                    table.fences.append(SHUT)
+            case m.Thawed() if self.frozen:
+                self.unstage(self.frozen)
+                self.frozen = 0
+                for table in self.tables.values():
+                    table.fences.remove(SHUT)
+                    table.changed()
+            case m.Moved():
+                assert self.staging
+                vars(self).update(vars(self.staging.store), allowance=self.allowance)
+                self.placement = event.placement
 
-    def build(self, declared: m.Declared) -> Table:
-        """A table with arrays of zeros, and no rules."""
-        name, layout, backend = declared.table.name, declared.table.layout, self.backend
+    def unstage(self, move: int) -> None:
+        if self.staging and self.staging.move.id == move:
+            self.staging = None
+            for table in self.tables.values():
+                if isinstance(table.shard, rows.RowShard):
+                    table.shard.changes = None
+
+    def new_shard(self, table: m.Declaration, home: int | None) -> DenseShard:
+        """This server's part of a table, with arrays of zeros."""
+        name, layout, place = table.name, table.layout, (self.index, self.placement)
         if layout.by_row:
-            place, first = (self.index, self.servers), declared.table.scatter
-            shard = rows.RowShard(name, layout, place, first, backend)
-            return RowTable(declared, shard, backend, self.round_index.stale)
-        part = layout.shards(self.servers, declared.home)[self.index]
-        return Table(
-            declared, DenseShard(name, layout, part, backend), backend, self.round_index.stale
-        )
+            return rows.RowShard(name, layout, place, table.scatter, self.backend)
+        return DenseShard(name, layout, self.part(layout, home), self.backend)
+
+    def build(self, declared: m.Declared, shard: DenseShard | None = None) -> Table:
+        """A table with no rules."""
+        kind = RowTable if declared.table.layout.by_row else Table
+        shard = shard or self.new_shard(declared.table, declared.home)
+        return kind(declared, shard, self.backend, self.round_index.stale)
+
+    def part(self, layout: Layout, home: int | None) -> Shard:
+        return layout.shards(self.placement, home)[self.index]
 
     def add(self, table: Table) -> None:
         self.tables[table.id] = self._named[table.shard.name] = table
@@ -306,9 +340,6 @@ class Store:
         memory = footprint(table.shard.layout, table.shard.part.size, arrays)
         self.used += memory - table.memory
         table.memory = memory
-
-    def _part(self, layout: Layout, home: int | None) -> int:
-        return layout.shards(self.servers, home)[self.index].size
 
     def _of_group(self, group: str) -> list[Table]:
         return [table for table in self.tables.values() if table.group == group]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from aps.base.errors import ApsError, ProtocolError
 from aps.base.limits import SESSIONS, WEIGHTS
 from aps.kernels.base import Backend, Slot
@@ -124,6 +126,13 @@ class Table:
         rounds = version - counts.other_writes
         return m.Steps(version, rounds, counts.by_rank.get(rank), self.declaration.origin)
 
+    def state(self) -> m.ShardState:
+        """Of a shard that isn't empty."""
+        shard, history = self.shard, self.assignments
+        rounds = self.rounds.closed / len(shard.blocks) if self.rounds and self.accumulator else 0
+        assigned = dict(history.completed), history.torn, history.pushed
+        return m.ShardState(shard.versions[-1], rounds, *assigned, copied(self.step_counts))
+
     def awaited(self, fence: Fence) -> list[int]:
         """The sessions that hold the fence up, and aren't themselves held up by a round."""
         return [
@@ -207,17 +216,13 @@ class Table:
 
     def _mark(self, fence: Fence) -> None:
         mark = self.shard.mark(with_state=bool(fence.hold.checkpoint))
-        if not (blocks := len(self.shard.blocks)):
+        if not self.shard.blocks:
             return fence.mark(mark, None)
-        version = self.shard.versions[-1]
+        state = self.state() if fence.hold.checkpoint else replace(self.state(), steps=None)
         if fence.hold.final and self.accumulator and self.accumulator.tallies:
             self.accumulator.close_in(mark)  # its writes have returned, and no more may come
-            version += 1
-        rounds = self.rounds.closed / blocks if self.rounds and self.accumulator else 0
-        history = self.assignments
-        assigned = dict(history.completed), history.torn, history.pushed
-        steps = copied(self.step_counts) if fence.hold.checkpoint else None
-        return fence.mark(mark, m.ShardState(version, rounds, *assigned, steps))
+            state = replace(state, version=state.version + 1)
+        return fence.mark(mark, state)
 
     def _note_steps(self, terms: m.Terms) -> None:
         by_rank = self.step_counts.by_rank

@@ -9,7 +9,7 @@ from aps.base.access import Access
 from aps.base.address import Place
 from aps.base.errors import ApsError, ProtocolError, StoppedError
 from aps.protocol import frames
-from aps.protocol.messages import Heartbeat, Hello, Message, Refusal, Stopped
+from aps.protocol.messages import Ballast, Heartbeat, Hello, Message, Refusal, Stopped
 from aps.transport.lasting import Lasting
 from aps.transport.stream import Stream
 
@@ -63,6 +63,12 @@ class Channel(Lasting):
             )
         return answer
 
+    async def greet_again(self) -> None:
+        """Until `welcome` is a new one."""
+        if self.stream:
+            self.stream.fail(ConnectionResetError())
+        await self.ask(Ballast())
+
     def close(self, error: ApsError) -> None:
         super().close(error)
         for number in self._asked:
@@ -88,6 +94,8 @@ class Channel(Lasting):
             answer.set_result(reply)
 
     def _resume(self, stream: Stream) -> None:
+        if self.welcome.placed:
+            self._on_notice(self.welcome.placed)
         for frame, _ in self._asked.values():
             stream.write(frame)
         self._beat(stream)

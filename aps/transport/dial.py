@@ -20,7 +20,16 @@ from aps.base.loops import patience
 from aps.base.machine import lack_of_descriptors
 from aps.protocol.frames import PING, Header
 from aps.protocol.job import restarted
-from aps.protocol.messages import Challenge, Hello, Message, Proof, Refusal, Welcome
+from aps.protocol.messages import (
+    OUTSIDE,
+    Challenge,
+    Hello,
+    Message,
+    Placed,
+    Proof,
+    Refusal,
+    Welcome,
+)
 from aps.transport.connect import connect
 from aps.transport.stream import Handler, Opener, Stream
 
@@ -101,6 +110,10 @@ async def _attempt(
                 raise ConnectionRefusedError("it is a backup or a spare; use the etcd:// address")
             if instance is None and not place.is_served_by(welcome.instance):
                 raise ConnectionRefusedError("it no longer has the shard that etcd gives it")
+            if hello.role == "data" and welcome.generation != hello.generation:
+                raise ConnectionRefusedError("the job has moved")
+            if welcome.generation == OUTSIDE and instance not in (None, welcome.instance):
+                raise ConnectionRefusedError("it has restarted")  # the lead says what follows
             if instance in (None, welcome.instance) and greeting.error:
                 raise greeting.error
         except BaseException:
@@ -123,7 +136,10 @@ async def _attempt(
 
 
 class _Greeting(Handler):
-    """Waits for the welcome. Notices that follow it closely are repeated with each heartbeat."""
+    """Waits for the welcome, and adds to it any move that is announced right behind it.
+
+    Other notices are repeated with each heartbeat.
+    """
 
     welcome: Welcome
 
@@ -168,6 +184,8 @@ class _Greeting(Handler):
             self.error = AuthError(text, server=self._address)
         elif isinstance(body, Welcome):
             self._welcome = body
+        elif isinstance(body, Placed) and self._welcome:
+            self._welcome = replace(self._welcome, placed=body)
         elif isinstance(body, Refusal):
             self.error = body.error(self._address)
         return self._answered.set()

@@ -1,5 +1,6 @@
 """A client's connection to one server, which outlives its sockets."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -33,6 +34,7 @@ class Lasting(Handler, ABC):
         self.place, self._access = place, access
         self.stream: Stream | None = None
         self.error: ApsError | None = None
+        self.epoch = 0  # of the server that it last reached
         self.trouble = 0.0  # seconds; a subclass clears it when work advances
         self._hello, self._timeout, self._on_failure = hello, timeout, on_failure
         self._tasks = Tasks(self.fail)
@@ -52,9 +54,13 @@ class Lasting(Handler, ABC):
             raise self.error
         if not self._tasks:
             self._tasks.start(self._watch())
-        self.stream = stream
+        self.stream, self.epoch = stream, self.welcome.epoch
         self._resume(stream)
         stream.flush()
+
+    def open_soon(self, instance: int) -> "asyncio.Task[None]":
+        """`open` in the background, where a failure is this connection's. Cancel it to `close`."""
+        return asyncio.create_task(self._open_or_fail(instance))
 
     def close(self, error: ApsError) -> None:
         self.error = self.error or error
@@ -88,7 +94,7 @@ class Lasting(Handler, ABC):
                 )
             )
         else:
-            self._tasks.start(self._reopen())
+            self._tasks.start(self._open_or_fail(self.welcome.instance))
 
     @abstractmethod
     def _resume(self, stream: Stream) -> None:
@@ -97,9 +103,9 @@ class Lasting(Handler, ABC):
     def _beat(self, stream: Stream) -> None:
         """Called several times per timeout, while connected."""
 
-    async def _reopen(self) -> None:
+    async def _open_or_fail(self, instance: int) -> None:
         try:
-            await self.open(self.welcome.instance)
+            await self.open(instance)
         except ApsError as error:
             self.fail(error)
 

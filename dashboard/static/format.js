@@ -8,6 +8,8 @@ const MARKS = {
   failover: { glyph: "⇄", tone: "warning", label: "failover" },
   checkpoint: { glyph: "◆", tone: "idle", label: "checkpoint" },
   restore: { glyph: "↺", tone: "warning", label: "restore" },
+  move: { glyph: "→", tone: "idle", label: "move" },
+  unmoved: { glyph: "↛", tone: "warning", label: "failed move" },
   unsaved: { glyph: "◇", tone: "error", label: "failed checkpoint" },
   refusal: { glyph: "!", tone: "warning", label: "refused gradient" },
 };
@@ -33,6 +35,7 @@ function inUnits(units) {
   });
 }
 const bytes = inUnits([[1, "B"], [1e3, "kB"], [1e6, "MB"], [1e9, "GB"], [1e12, "TB"]]);
+const bits = inUnits([[1, "bit/s"], [1e3, "kbit/s"], [1e6, "Mbit/s"], [1e9, "Gbit/s"]]);
 const seconds = inUnits([[1e-6, "µs"], [1e-3, "ms"], [1, "s"], [60, "min"], [3600, "h"]]);
 const ago = (age) => (age < 1.5 ? "now" : `${seconds(Math.round(age))} ago`);
 

@@ -5,6 +5,7 @@ const IDLE = { waiting: "Not started", finished: "Finished", stopped: "Stopped" 
 const TONES = { working: "ok", up: "ok", waiting: "idle", left: "idle", unknown: "idle", stopped: "idle", silent: "warning" };
 const BINS = 16;
 const TABLES_MAPPED = 8;
+const MOVES_SHOWN = 10;
 
 const stateTag = (state) => tag(TONES[state] ?? "error", state);
 
@@ -104,6 +105,7 @@ function backupOf({ backup, backup_progress: progress }) {
 
 function showServers(job) {
   const backups = job.etcd?.backups > 0, spares = job.etcd?.spares.length && note(`Spares: ${job.etcd.spares.join(", ")}`);
+  const linked = job.servers.some((server) => server.link);
   const mapped = job.tables.slice(0, TABLES_MAPPED), rest = job.table_count - mapped.length;
   const largest = Math.max(...mapped.flatMap((each) => each.memory));
   const part = (size) => element("td.part", size ? element("div", { style: `--fill: ${Math.min(size / largest, 1).toFixed(2)}` }, bytes(size)) : "");
@@ -114,6 +116,8 @@ function showServers(job) {
       element("th", { scope: "row" }, server.address),
       element("td", { title: server.error ?? "" }, stateTag(server.state)),
       element("td", server.device ?? UNKNOWN),
+      element("td", percent(server.share), server.lent && " lent"),
+      linked && element("td", bits(server.link && 8 * server.link)),
       element("td", server.max_memory ? `${bytes(server.memory)} of ${bytes(server.max_memory)}` : UNKNOWN),
       element("td", meter(server.load ?? 0), percent(server.load)),
       backups && element("td", backupOf(server)),
@@ -122,11 +126,19 @@ function showServers(job) {
     );
   });
   const headings = [
-    ...["Server", "State", "Device", "Memory", "Load", ...(backups ? ["Backup"] : [])].map((label) => element("th", label)),
+    ...["Server", "State", "Device", "Share", ...(linked ? ["Link"] : []), "Memory", "Load", ...(backups ? ["Backup"] : [])].map((label) => element("th", label)),
     ...mapped.map((each) => element("th.part", { title: each.name }, each.name, element("small", [...(each.rows ? [`${whole(each.rows)} rows`] : []), each.dtype, ...each.rules].join(" · ")))),
     rest > 0 && element("th.part", `${whole(rest)} more`),
   ];
-  show(byId("servers"), table(headings, rows), spares);
+  const offers = (job.offers ?? []).map(({ address, reason }) => note(`${address} ${reason ? `has no share, since ${reason}` : "is joining"}.`));
+  show(byId("servers"), table(headings, rows), spares, ...offers, job.moves?.length > 0 && movesOf(job));
+}
+
+function movesOf(job) {
+  const rows = job.moves.slice(-MOVES_SHOWN).reverse().map((move) =>
+    element("tr", [moment(move.time, job.time), bytes(move.bytes), seconds(move.seconds), seconds(move.held), move.cause].map((text) => element("td", text))),
+  );
+  return table(["Move", "Moved", "Took", "Writes held", "Since"].map((label) => element("th", label)), rows);
 }
 
 function showNorms(job) {

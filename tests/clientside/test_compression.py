@@ -40,7 +40,7 @@ def through(values, how):
 
 def residual(ps):
     transfers = ps._binding._handle.remote._transfers
-    return np.concatenate([r for each in transfers for r in each.residual._residuals.values()])
+    return transfers[0].residual.values.copy()
 
 
 @given(blocks)

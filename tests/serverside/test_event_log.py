@@ -8,6 +8,7 @@ from aps.protocol import messages as m
 from aps.serverside.backup import ops
 from aps.serverside.event_log import OUT_OF_STEP, EventLog
 from aps.serverside.replica import Replica
+from aps.spec.placement import Placement
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
 
@@ -35,7 +36,7 @@ class Lead:
         self.log.hear(self.sent, m.Following(OTHER, event))
 
     def successor(self):
-        begin = ops.Begin(self.replica.standing, 0, 2, {}, {}, {}, 0)
+        begin = ops.Begin(self.replica.standing, 0, Placement(2), {}, {}, {}, 0)
         return Lead(ops.decode(m.Copy(m.encode(begin))).standing)
 
 

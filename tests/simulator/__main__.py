@@ -51,7 +51,8 @@ def survive(numbers, processes):
     faults = sum((outcome.faults for outcome in done), Counter())
     print(", ".join(f"{count:,} {kind}" for kind, count in faults.most_common()))
     print(
-        f"{len(done):,} seeds, {faults.total():,} faults and "
+        f"{len(done):,} seeds, {faults.total():,} faults, {sum(o.moves for o in done):,} "
+        "moves and "
         f"{sum(o.seconds for o in done) / 3600:.1f} hours of virtual time, in "
         f"{time.monotonic() - began:.0f} s: {broken} broke a guarantee, and in "
         f"{sum(o.forked for o in done)} the job split in two after etcd had lost data"

@@ -3,11 +3,16 @@
 One that waits for its moment returns None, and calls `note_fault` when it strikes.
 """
 
+import contextlib
 import os
 import pickle
 
-from aps.base.address import Address
+from aps.base.access import Access
+from aps.base.address import Address, Place
+from aps.base.errors import ApsError
+from aps.clientside.admin import ask_once
 from aps.protocol import frames
+from aps.protocol.messages import Drain
 from tests.simulator import etcd
 from tests.simulator.network import Socket
 from tests.simulator.process import Process
@@ -245,6 +250,49 @@ def preemption(world):
 
     if learner and world.scenario.folder:
         when(world, lambda: frames.ASSIGN in partial_writes(world), strike, 1)
+
+
+@fault("drain", 0.5)
+def drain(world):
+    """Mostly of a lent server, which comes back and so joins again."""
+    lent = world.random.random() < 0.9 or bool(world.scenario.promise)
+
+    async def ask(host, process):
+        with contextlib.suppress(ApsError):
+            await ask_once(Place(Address(host.name, PORT)), Access(), Drain(), 3)
+        process.kill()
+
+    def is_drainable(host):
+        return host.lent == lent and host.primary and host.primary.has_share and not host.leaving
+
+    if host := a_server(world, is_drainable):
+        host.drained = True
+        (operator := Process(world, "operator")).run(ask(host, operator))
+    return host and host.name
+
+
+STAGES = {
+    "staged": lambda store: store.staging and not store.frozen,
+    "cut": lambda store: any(f.hold.moving for t in store.tables.values() for f in t.fences),
+    "frozen": lambda store: store.frozen,
+    "ready": lambda store: store.staging and store.staging.ready,
+}
+
+
+@fault("mid-move", 0.7)
+def mid_move(world):
+    """One of the run's other faults, as soon as some server is at that stage of a move."""
+    stage = world.random.choice(list(STAGES))
+    kinds = [kind for kind in world.scenario.faults if kind != "mid-move"]
+
+    def reached():
+        return any(host.primary and STAGES[stage](host.server.store) for host in world.hosts)
+
+    def strike():
+        if not world.calm and (done := FAULTS[kind := world.random.choice(kinds)][0](world)):
+            world.note_fault("mid-move", f"{kind} when {stage}: {done}")
+
+    when(world, reached, strike)
 
 
 @fault("full disk", 0.5)

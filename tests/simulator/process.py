@@ -80,6 +80,12 @@ class Process(runtime.Runtime):
     def hostname(self):
         return self.host
 
+    def machine(self):
+        return self.host
+
+    def traffic(self):
+        return {}
+
     async def connect(self, address):
         return await self.world.network.connect(self, address)
 

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from aps.base import limits, runtime
 from aps.kernels import base, cpu
+from aps.serverside.moves import gauge
 from tests.simulator.ledger import WRITES, Violation
+from tests.simulator.workloads import BLOCKS
 from tests.simulator.world import World
 
 
@@ -25,6 +27,7 @@ class Outcome(NamedTuple):
     seconds: float  # virtual
     digest: str  # of the trace
     forked: bool
+    moves: int
 
 
 class Log(logging.Handler):
@@ -43,6 +46,9 @@ def prepare():
     compile_once = functools.cache(cpu.CpuBackend()._compile)
     cpu.CpuBackend._compile = lambda backend, variant: compile_once(variant)
     base.Codec, base.Noise = functools.cache(base.Codec), functools.cache(base.Noise)
+    # A bucket is then one of the ledger's blocks, and a probe is short.
+    limits.BUCKETS, gauge.BALLAST, gauge.LANES = BLOCKS, 512, 1
+    gauge.WINDOW, gauge.PROBE_SECONDS = 0.02, (0.03, 0.1)
     log = logging.getLogger("aps")
     log.addHandler(Log())
     log.propagate = False
@@ -81,7 +87,13 @@ def run(seed, *, show=False):
     digest.update(str(world.scheduler.steps).encode())
     violation = error and (str(error) if isinstance(error, Violation) else repr(error))
     outcome = Outcome(
-        seed, violation, world.faults, world.scheduler.now, digest.hexdigest()[:16], world.forked
+        seed,
+        violation,
+        world.faults,
+        world.scheduler.now,
+        digest.hexdigest()[:16],
+        world.forked,
+        world.moves,
     )
     world.retire()
     del world, error

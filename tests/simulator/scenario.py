@@ -10,6 +10,7 @@ SERVERS = "kill server", "power cut", "freeze server", "lose shard"
 SIGNALS = "sigterm", "sigterm all", "rolling restart", "preemption"
 DISK = "full disk", "slow disk", "torn write", "damaged file"
 ETCD = "etcd stalls", "etcd empty", "etcd old"
+MOVES = "drain", "mid-move"
 MODES = aps.Async(), aps.Async(), aps.Bounded(0), aps.Bounded(2), aps.Sync("sum"), aps.Sync("sum")
 
 # What more must hold, by the only faults that such a seed gets
@@ -35,6 +36,7 @@ class Scenario:
     publisher: bool
     reads_ahead: bool  # of the controller's orders, as a loader does
     adapter: bool
+    lent: int  # servers that come and go
     latency: float
     window: int  # bytes that a socket takes before it blocks
     evict_after: float
@@ -53,6 +55,8 @@ class Scenario:
         kinds = NETWORK + WORKERS + SERVERS + SIGNALS + DISK * bool(folder) + ETCD * etcd
         faults = PROMISES.get(promise) or [kind for kind in kinds if random.random() < 0.4]
         rows = random.random() < 0.2
+        lent = random.choice([0, 0, 0, 1, 2])
+        faults = [*faults, *(MOVES[: 1 if promise else 2] if lent else ())]
         return cls(
             shards=random.choice([1, 2, 2] if backups else [1, 2, 3]),
             etcd=etcd,
@@ -72,4 +76,5 @@ class Scenario:
             promise=promise,
             reads_ahead=random.random() < 0.5,
             adapter=random.random() < 0.25,
+            lent=lent,
         )

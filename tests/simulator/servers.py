@@ -1,8 +1,9 @@
 """A simulated job's servers, with a supervisor that starts each again when it has exited."""
 
-from aps.base.address import parse
+from aps.base.address import Address, parse
 from aps.base.errors import ApsError, UnavailableError
 from aps.server import Server
+from aps.serverside.settings import Offer
 from tests.simulator.ledger import Violation
 from tests.simulator.process import Process
 
@@ -12,10 +13,11 @@ PORT = 7000
 class Host:
     """One server's machine."""
 
-    def __init__(self, world, name):
-        self.world, self.name = world, name
+    def __init__(self, world, name, *, lent=False):
+        self.world, self.name, self.lent = world, name, lent
         self.process = self.server = None
         self.leaving = False  # it has had SIGTERM
+        self.drained = False  # `aps drain` has asked for it
         self.heir = None  # the process that it was feeding then
 
     @property
@@ -34,6 +36,7 @@ class Host:
         self.world.trace(f"starts {self.name}")
         self.world.network.down.discard(self.name)
         self.process, self.server, self.leaving = Process(self.world, self.name), None, False
+        self.drained = False
         self.process.run(self._serve()).add_done_callback(self.world.on_task_done)
 
     def kill(self, *, power=False):
@@ -50,7 +53,7 @@ class Host:
 
     def is_dispensable(self):
         """Does another server surely hold all that this one has acknowledged?"""
-        if not (self.roles and self.roles.full):
+        if not (self.roles and (self.roles.full or self.is_about_to_hold())):
             return True
         others = [host for host in self.world.hosts if host is not self and not host.leaving]
         if backup := self.backup:
@@ -64,6 +67,10 @@ class Host:
             return True
         listed = ours.feed.live and self.server.election.backed_up
         return bool(listed and fed in others and fed.backup and fed.backup.whole)
+
+    def is_about_to_hold(self):
+        """The lead may have decided on a move that gives it a share."""
+        return bool((staging := self.server.store.staging) and staging.ready)
 
     def fed(self):
         """The host of this primary's backup."""
@@ -81,6 +88,7 @@ class Host:
 
     async def _serve(self):
         world, scenario, failure = self.world, self.world.scenario, None
+        lead = None if scenario.etcd else Address(world.hosts[0].name, PORT)
         self.server = Server(
             self.name,
             PORT,
@@ -88,12 +96,14 @@ class Host:
             insecure=True,
             max_memory=10**7,
             evict_after=scenario.evict_after,
-            checkpoint_dir=scenario.folder
+            checkpoint_dir=not self.lent
+            and scenario.folder
             and world.folder / (self.name if scenario.folder == "own" else "job"),
             checkpoint_every=5,
             join=parse(world.address) if scenario.etcd else None,
             shards=scenario.shards,
             backups=scenario.backups,
+            offer=Offer("lent", lead) if self.lent else None,
         )
         try:
             async with self.server:
@@ -116,7 +126,8 @@ class Host:
         """The ledger holds it to status 0: a loss is excused only if the manual allows it."""
         went_back = self.world.revived or self.world.etcd_forgot
         unfit = went_back and "old copy of its shard" in str(failure)  # and so is its backup's
-        if not (self.leaving or unfit):
+        dismissed = not failure and self.server._over  # it wasn't a founder, and the lead has gone
+        if not (self.leaving or unfit or dismissed or self.drained):
             raise Violation(f"{self.name} exited unasked, with {failure!r}")
         if failure and self.world.scenario.promise == "clean exits" and self._took_over_saved():
             return  # it can't know that its last writes never returned, so the ledger checks that

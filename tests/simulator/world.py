@@ -39,6 +39,7 @@ class World:
         servers = scenario.shards * (1 + scenario.backups) + scenario.spares
         self.hosts = [Host(self, f"server{number}") for number in range(servers)]
         listed = ",".join(f"{host.name}:{PORT}" for host in self.hosts)
+        self.hosts += [Host(self, f"lent{number}", lent=True) for number in range(scenario.lent)]
         self.address = f"etcd://{HOST}/job" if scenario.etcd else listed
         worker = workloads.RowWorker if scenario.rows else workloads.Worker
         self.workers = [worker(self, f"worker{rank}") for rank in range(scenario.workers)]
@@ -55,6 +56,7 @@ class World:
         self.batches = set()  # that workers have trained on
         self.etcd_copies = []
         self.violation, self.faults = None, Counter()
+        self.moves = 0
         self.calm = False  # the faults are over
         self.damaged = self.etcd_forgot = self.revived = self.forked = self._was_split = False
         self._excused_from = None  # the write, while a loss has yet to be seen through
@@ -113,10 +115,15 @@ class World:
         self.trace(text)
         if "bug in aps" in text:
             self.fail(Violation(text))
+        if "has been silent for" in text and "so the job goes back" in text:
+            self.excuse_loss("the lead has given a silent server up")
+        self.moves += text.startswith("moved ")
         if "This server keeps its own values" in text:
             if not (self.etcd_forgot or self.revived):
                 self.fail(Violation("a server was displaced, though etcd had lost nothing"))
             self._stop_displaced(next(h for h in self.hosts if h.process is runtime.current()))
+        if "has no checkpoint to go back to" in text and self._is_excused():
+            self._restart_everything()
         if self.etcd_forgot and ALONE.search(text) and self._has_twin_primaries():
             self.forked = self._was_split = True
             self._lose()
@@ -174,8 +181,8 @@ class World:
             self._lose()
 
     def is_backed_up(self):
-        elections = [host.server.election for host in self.hosts if host.primary]
-        return sum(election.backed_up for election in elections) == self.scenario.shards
+        founders = [h for h in self.hosts if h.primary and h.primary.standing().kind == "founder"]
+        return sum(host.server.election.backed_up for host in founders) == self.scenario.shards
 
     def require_plan_done(self, plan):
         if len(self.batches) < plan.epochs * plan.batches_per_epoch:
@@ -194,14 +201,14 @@ class World:
     def _is_second_job(self):
         """A new server and a new client can't know of a job that etcd has forgotten."""
         backups = any(host.backup and host.roles.full for host in self.hosts)
-        trained = any(host.primary and host.primary.trained for host in self.hosts)
+        trained = any(h.primary and h.primary.has_share and h.primary.trained for h in self.hosts)
         return self.etcd_forgot and (backups or trained or self._is_split())
 
     def _is_split(self):
         """Are two jobs running? Each has writes that the other lacks."""
         roles = (host.primary or host.backup for host in self.hosts)
-        jobs = {role.standing().job for role in roles if role} - {()}
-        return len(jobs) > 1 or self._has_twin_primaries()
+        runs = {role.standing().founding.run for role in roles if role} - {0}
+        return len(runs) > 1 or self._has_twin_primaries()
 
     def _has_twin_primaries(self):
         """Can an old primary answer without its successor? Only an etcd that forgets allows it."""
@@ -225,7 +232,8 @@ class World:
             if host.primary or host.backup
         }
         for host in self.hosts:
-            if host.primary and any(server.instance not in held for server in host.primary.job):
+            job = host.primary.job if host.primary and host.primary.has_share else ()
+            if any(server.instance not in held for server in job):
                 self.later(0, host.kill)
 
     async def _story(self):

@@ -19,6 +19,7 @@ from aps.kernels.cpu import CpuBackend
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD
 from aps.spec.layout import Layout
+from aps.spec.placement import Placement
 from aps.store.cut import ShardCuts
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
@@ -35,10 +36,10 @@ def pushes(value, worker):
 class World:
     def __init__(self, mode, seed):
         self.mode, self.random = mode, random.Random(seed)
-        self.lead, self.events, self.answers = Lead(SERVERS), [], {}
+        self.lead, self.events, self.answers = Lead(Placement(SERVERS)), [], {}
         self.stores = [Store(backend(), Rulebook(), 2**20) for _ in range(SERVERS)]
         for index, store in enumerate(self.stores):
-            store.index, store.servers, store.applied = index, SERVERS, 0
+            store.index, store.placement, store.applied = index, Placement(SERVERS), 0
             store.cuts = ShardCuts(store)
         self.requests = itertools.count(1)
         self.pushed = dict.fromkeys(range(1, WORKERS + 1), 0)

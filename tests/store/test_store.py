@@ -14,6 +14,7 @@ from aps.kernels.cpu import CpuBackend
 from aps.protocol import messages as m
 from aps.protocol.frames import ASSIGN, GRAD, SKIP
 from aps.spec.layout import Layout
+from aps.spec.placement import Placement
 from aps.store.rulebook import Rulebook
 from aps.store.store import Store
 from tests.support.jobs import BLOCK
@@ -28,10 +29,10 @@ class Job(RuleBasedStateMachine):
 
     @initialize(servers=st.integers(1, 3))
     def begin(self, servers):
-        self.lead = Lead(servers)
+        self.lead = Lead(Placement(servers))
         self.stores = [Store(backend(), Rulebook(), 2**30) for _ in range(servers)]
         for index, store in enumerate(self.stores):
-            store.index, store.servers = index, servers
+            store.index, store.placement = index, Placement(servers)
         self.parts = shards.split(LAYOUT.size, servers)
         self.want, self.table = None, None
         self.joined = 0

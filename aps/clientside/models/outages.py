@@ -165,7 +165,7 @@ class Outages:
         await session.opened()
         await loops.everyone(table.live().opened() for table in self._tables)
         steps = await self._tables.main.count_steps()
-        return Return(session, steps, self._lost_work, session.job != self._session.job)
+        return Return(session, steps, self._lost_work, session.run != self._session.run)
 
 
 async def _outcome(trying: "asyncio.Task[T]") -> T:

@@ -22,7 +22,7 @@ class StepCount:
     def adopt(self, main: ModelTable, steps: m.Steps) -> None:
         if main.mode.gathers:
             algorithm = self._algorithm
-            turns = min(algorithm.fragments, main.blocks) if streams(algorithm) else 1
+            turns = min(algorithm.fragments, main.stripes) if streams(algorithm) else 1
             first = steps.origin.first_step if steps.origin else 0
             self.done = first + steps.rounds * algorithm.every // turns
         else:

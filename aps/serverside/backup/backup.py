@@ -14,10 +14,10 @@ from aps.kernels.base import Slot
 from aps.protocol import messages as m
 from aps.protocol.frames import ACK, ASSIGN, DATA, EXCHANGE, GRAD, PING, SKIP, Header, pack
 from aps.serverside.backup import ops
-from aps.serverside.replica import Replica
+from aps.serverside.replica import Replica, compile_off_loop
 from aps.store import image
 from aps.store.rows import RowShard
-from aps.store.store import Needs, Store
+from aps.store.store import Store
 from aps.transport.stream import Handler, Stream
 
 log = logging.getLogger("aps")
@@ -137,7 +137,7 @@ class Backup(Handler):
             case ops.Begin():
                 store.clear()
                 self._replica, self.whole = Replica(store, op.standing), False
-                store.index, store.servers = op.index, op.servers
+                store.index, store.placement = op.index, op.placement
                 store.allowance = op.max_memory
                 store.sessions, store.rosters, store.defaults = op.sessions, op.rosters, op.defaults
             case image.TableImage():
@@ -148,27 +148,28 @@ class Backup(Handler):
                 shard.adopt(shard.span(op.block), np.frombuffer(op.payload, shard.counts.dtype))
             case ops.Whole():
                 self.whole = True
-            case ops.Decided() | ops.InStep() | ops.OutOfStep() | ops.Agree() | ops.Skip():
-                # All compiling comes first, since a takeover may come at any await.
-                for event in op.events if isinstance(op, ops.Decided) else ():
-                    with contextlib.suppress(ApsError):  # the replica will refuse it
-                        await self._compile(store.needs_of(event))
-                self._replica.apply(op)
             case ops.Handover():
                 self._handed_over, self.standing().saved = True, op.saved
-        if store.used > store.max_memory:
+            case _ if isinstance(op, ops.Change):
+                await self._prepare(op)  # first, since a takeover may come at any await
+                self._replica.apply(op)
+        if max(store.used, store.staging.store.used if store.staging else 0) > store.max_memory:
             raise LimitError("that shard needs more than this server's --max-memory")
 
     async def _revive(self, op: image.TableImage) -> None:
         store, description = self._store, op.description
-        part = description.table.layout.shards(store.servers, description.home)[store.index]
-        await self._compile(image.needs_of(store, description, part.size))
+        part = store.part(description.table.layout, description.home)
+        await compile_off_loop(image.needs_of(store, description, part.size), store)
         table = image.revive(store, op.id, description)
         for equip in op.equipment:
-            await self._compile(store.check(equip))
+            await compile_off_loop(store.check(equip), store)
             store.apply(equip)
         image.impose(store, table, op)
 
-    async def _compile(self, needs: Needs) -> None:
-        if not self._store.backend.has(needs.dtypes, needs.variants):
-            await asyncio.to_thread(needs.compile, self._store.backend)
+    async def _prepare(self, op: ops.Change) -> None:
+        store = self._store
+        for event in op.events if isinstance(op, ops.Decided) else ():
+            with contextlib.suppress(ApsError):  # the replica will refuse it
+                await compile_off_loop(store.needs_of(event), store)
+        if isinstance(op, ops.Outlines) and store.staging:
+            await compile_off_loop(store.staging.needs(op.outlines), store)

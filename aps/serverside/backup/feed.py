@@ -64,6 +64,11 @@ class Feed(Handler):
     def lost(self) -> bool:
         return bool(self.stream and self.stream.closed)
 
+    @property
+    def covers(self) -> bool:
+        """Would the backup take over?"""
+        return self.live and self.whole and self.listed
+
     def start(self, stream: Stream, node: int) -> None:
         stream.hand_to(self)
         self.stream, self.node, self.dismissed = stream, node, False
@@ -78,7 +83,7 @@ class Feed(Handler):
         if not self.stream:
             return
         store, self.whole = self._store, False
-        place, members = (store.index, store.servers), (store.sessions, store.rosters)
+        place, members = (store.index, store.placement), (store.sessions, store.rosters)
         self.send(ops.Begin(self._standing(), *place, *members, store.defaults, store.max_memory))
         for table in store.tables.values():
             self.send(image_of(table))

@@ -12,7 +12,10 @@ from aps.base.errors import ApsError, ProtocolError
 from aps.control import image as control
 from aps.protocol import messages as m
 from aps.protocol.reports import Saving
+from aps.spec.placement import Placement
+from aps.store import handover
 from aps.store.image import TableImage
+from aps.store.staging import Piece
 
 SUM = 2**16 - 1  # in the place of an array's number, for the accumulator
 SILENT_SECONDS = 2.0  # before either end takes the other for frozen or cut off
@@ -36,6 +39,12 @@ class Standing(Struct, tag=True):
     begun: int = 0  # the latest checkpoint, whether or not it was saved
     founded_with: int = 0  # `Store.age`, once it had restored
     saved: bool = False  # its last primary's checkpoint holds all of it
+    kind: m.Kind = "founder"
+    slot: int = 0  # its shard's number in etcd
+
+    def afresh(self) -> "Standing":
+        """The same shard, in no job."""
+        return Standing(self.instance, self.epoch, kind=self.kind, slot=self.slot)
 
 
 class Begin(Struct, frozen=True, tag=True):
@@ -43,7 +52,7 @@ class Begin(Struct, frozen=True, tag=True):
 
     standing: Standing
     index: int
-    servers: int
+    placement: Placement
     sessions: dict[int, bool]
     rosters: dict[str, m.Roster]
     defaults: dict[str, m.Patterns]
@@ -99,6 +108,24 @@ class Skip(Struct, frozen=True, tag=True):
     rounds: dict[int, int]
 
 
+class Stage(Struct, frozen=True, tag=True):
+    move: m.Move
+
+
+class Outlines(Struct, frozen=True, tag=True):
+    outlines: list[handover.Outline]
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The staging store has every piece."""
+
+    last: handover.Handover
+
+
+class Unstage(Struct, frozen=True, tag=True):
+    move: int
+
+
 class Check(Struct, frozen=True, tag=True):
     """It changes nothing. Its acknowledgement shows that the backup hasn't taken over."""
 
@@ -109,7 +136,8 @@ class Handover(Struct, frozen=True, tag=True):
     saved: bool
 
 
-Change = Decided | InStep | OutOfStep | Agree | Skip  # for `Replica.apply`
+Staged = Outlines | Piece | Ready
+Change = Decided | InStep | OutOfStep | Agree | Skip | Stage | Staged | Unstage  # for a `Replica`
 CatchUp = Begin | TableImage | Reply | Counts | Whole
 Op = Change | CatchUp | Check | Handover
 _decoder = msgspec.msgpack.Decoder(Op)

@@ -96,12 +96,13 @@ class ShardFiles:
                 values[first - start : last - start] = theirs
 
     def _fill_rows(self, table: int, start: int, values: NDArray[Any]) -> None:
-        width, servers = self._found.tables[table].table.layout.width, len(self._paths)
+        width = self._found.tables[table].table.layout.width
         rows = values.reshape(-1, width)
-        for skip in range(min(servers, len(rows))):
-            (place, server), theirs = divmod(start // width + skip, servers), rows[skip::servers]
-            read = self._read(server, table, place * width, place * width + theirs.size)
-            theirs[...] = read.reshape(theirs.shape)
+        servers, places = self._found.placement.locate(np.arange(len(rows)) + start // width)
+        for server in np.unique(servers).tolist():  # each has its own in order, with no gaps
+            first, last = places[servers == server][[0, -1]].tolist()
+            read = self._read(server, table, first * width, (last + 1) * width)
+            rows[servers == server] = read.reshape(-1, width)
 
     def _read(self, server: int, table: int, start: int, stop: int) -> NDArray[Any]:
         if self._mapped > MAPPED_BYTES:  # a reader keeps in memory whatever it has read

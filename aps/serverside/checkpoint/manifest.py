@@ -1,5 +1,6 @@
 """What a checkpoint holds, apart from its arrays. It is written last, and so marks it complete."""
 
+from functools import cached_property
 from typing import Annotated
 
 import msgspec
@@ -9,9 +10,12 @@ from msgspec import Struct
 from aps.base.errors import ApsError, CheckpointError
 from aps.protocol import messages as m
 from aps.shards import Shard
+from aps.spec.placement import Placement
 from aps.store.image import Description
 
-FORMAT = 2  # 1 had no tables of rows, and is otherwise the same
+FORMAT = (
+    3  # 2 had no buckets, which means that its servers took them in turn. 1 had no rows either.
+)
 UNFIT = {
     "overflowed": "had overflowed, and holds NaN or infinity",
     "torn": "has only part of a send_param, which was cut short",
@@ -22,7 +26,7 @@ class FormatError(CheckpointError):
     """It is not damaged, so no older checkpoint may be taken in its place."""
 
 
-class Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True, dict=True):
     job: int  # its identity
     name: str | None  # in etcd
     number: int
@@ -31,13 +35,19 @@ class Manifest(Struct, frozen=True):
     defaults: dict[str, m.Patterns]
     plans: tuple[m.PlanState, ...]
     files: tuple[m.ShardFile, ...]
+    buckets: tuple[int, ...] = ()  # each one's file
 
     def __post_init__(self) -> None:
         servers, names = len(self.files), {each.table.name for each in self.tables}
         if not servers or [file.index for file in self.files] != list(range(servers)):
             raise ValueError("its files are not one per shard")
-        if len(names) < len(self.tables) or any((t.home or 0) >= servers for t in self.tables):
+        buckets = self.placement.owners.size
+        if len(names) < len(self.tables) or any((t.home or 0) >= buckets for t in self.tables):
             raise ValueError("its tables don't fit together")
+
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement(len(self.files), self.buckets)
 
     @property
     def groups(self) -> dict[str, str]:
@@ -57,7 +67,7 @@ class Manifest(Struct, frozen=True):
 
     def parts(self, table: Description) -> list[Shard]:
         """What each file has of it."""
-        return table.table.layout.shards(len(self.files), table.home)
+        return table.table.layout.shards(self.placement, table.home)
 
 
 class _Version(Struct):

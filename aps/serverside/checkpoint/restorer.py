@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,11 +12,13 @@ from aps.base import limits
 from aps.base.errors import LimitError, UsageError
 from aps.kernels.base import Backend
 from aps.protocol import messages as m
-from aps.serverside.checkpoint import manifest
-from aps.serverside.checkpoint.folder import Folder
+from aps.serverside.checkpoint import manifest, parts
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.checkpoint.shardfile import FileReader
+from aps.serverside.moves.contacts import Contacts
+from aps.serverside.settings import Settings
 from aps.shards import Shard
+from aps.spec.placement import Homes, Placement
 from aps.store import image
 from aps.store.dense import DenseShard
 from aps.store.rows import RowShard
@@ -31,21 +33,23 @@ async def caught_up(backend: Backend) -> None:
 
 
 class Restorer:
-    """Reads shard `index` of `servers` from the checkpoint whose manifest is `text`.
+    """Reads the part of the job's server `index` from the checkpoint whose manifest is `text`.
 
     `requests/founding.py` makes one to `vouch` for a checkpoint, and another to `restore` it. No
     table is added to the store until the memory, the files and the kernels have all been checked.
+    A file that this server's folder lacks is first copied there from another server's.
     """
 
     def __init__(
-        self, store: Store, folder: Folder | None, text: bytes, index: int, servers: int
+        self, store: Store, settings: Settings, text: bytes, index: int, job: m.Servers
     ) -> None:
-        if not folder:
+        if not settings.folder:
             raise UsageError("the job has a checkpoint, so give every server --checkpoint-dir")
         self.manifest = manifest.decode(text, "the manifest")
-        self._store, self._folder, self._index, self._servers = store, folder, index, servers
-        self._tables = _rehomed(self.manifest, servers)
-        self._parts = [t.table.layout.shards(servers, t.home)[index] for t in self._tables]
+        self._store, self._settings, self._folder = store, settings, settings.folder
+        self._index, self._job, self._placement = index, job, Placement(len(job))
+        self._tables = _rehomed(self.manifest, self._placement)
+        self._parts = [t.table.layout.shards(self._placement, t.home)[index] for t in self._tables]
         self._readers: dict[int, FileReader] = {}
 
     async def vouch(self) -> m.Done:
@@ -59,7 +63,10 @@ class Restorer:
                 f"{store.max_memory:,}; add servers or raise --max-memory"
             )
         sources = {index for table in range(len(needs)) for index, *_ in self._sources(table)}
+        present = {file.index for file in await folder.run(partial(folder.present, found))}
         for index in sorted(sources):
+            if index not in present:
+                await self._gather(index)
             path = await folder.run(partial(folder.verify, found, found.files[index]))
             self._readers[index] = FileReader(path)
         for each in needs:
@@ -82,6 +89,11 @@ class Restorer:
                 await self._fill(number, table.shard)
             store.charge(table)
         self._folder.verified.clear()  # they may be days older when they are next needed
+
+    async def _gather(self, file: int) -> None:
+        others = [server for index, server in enumerate(self._job) if index != self._index]
+        with Contacts(self._settings) as contacts:
+            await parts.gather(self._folder, self.manifest, file, others, contacts)
 
     async def _fill(self, table: int, shard: DenseShard) -> None:
         backend, layout, steps = self._store.backend, shard.layout, []
@@ -107,10 +119,11 @@ class Restorer:
             reader, rows = self._readers[index], part.size // width
             for start in range(0, rows, layout.rows_per_block):
                 stop = min(start + layout.rows_per_block, rows)
-                ids = np.arange(start, stop) * len(self.manifest.files) + index
-                if not (ours := np.flatnonzero(ids % self._servers == self._index)).size:
+                ids = self.manifest.placement.ids(index, np.arange(start, stop))
+                servers, places = self._placement.locate(ids)
+                if not (ours := np.flatnonzero(servers == self._index)).size:
                     continue
-                here = ids[ours] // self._servers
+                here = places[ours]
                 shard.adopt(here, reader.counts(table, start, stop)[ours])
                 for number in reader.arrays(table):
                     values = reader.read(table, number, layout, start * width, stop * width)
@@ -119,24 +132,35 @@ class Restorer:
                     shard.put(shard.array(number), here, slot)
                 await caught_up(backend)
 
+    @cached_property
+    def _sharing_rows(self) -> set[int]:
+        """The files that have a bucket whose rows may be ours."""
+        theirs, period = (
+            self.manifest.placement.owners,
+            math.gcd(self.manifest.placement.owners.size, len(self._job)),
+        )
+        return set(theirs[self._index % period :: period].tolist())
+
     def _sources(self, table: int) -> Iterator[tuple[int, Shard, int, int]]:
         """The files that have some of our part: what each has, and from where to where is ours."""
         ours, by_row = self._parts[table], self._tables[table].table.layout.by_row
-        period = math.gcd(len(self.manifest.files), self._servers)
         for index, part in enumerate(self.manifest.parts(self.manifest.tables[table])):
             first, last = max(ours.offset, part.offset), min(sum(ours), sum(part))
-            shares_rows = ours.size and part.size and index % period == self._index % period
+            shares_rows = ours.size and part.size and index in self._sharing_rows
             if shares_rows if by_row else first < last:
                 yield index, part, first, last
 
 
-def _rehomed(found: Manifest, servers: int) -> list[image.Description]:
-    """On another number of servers, the tables that live whole are spread afresh."""
-    tables, loads = [], [0] * servers
-    for table in found.tables:
-        if table.home is not None and servers != len(found.files):
-            home = loads.index(min(loads))
-            loads[home] += table.table.layout.size
-            table = replace(table, home=home)
+def _rehomed(found: Manifest, placement: Placement) -> list[image.Description]:
+    """In another placement, the tables that live whole are spread afresh."""
+    tables, homes = [], Homes(placement)
+    for number, table in enumerate(found.tables, 1):
+        if table.home is not None and placement == found.placement:
+            # Formats 1 and 2 have each server's tables all in its first bucket.
+            table = replace(
+                table, home=placement.bucket_on(placement.server_of(table.home), number)
+            )
+        elif table.home is not None:
+            table = replace(table, home=homes.choose(number, table.table.layout.size))
         tables.append(table)
     return tables

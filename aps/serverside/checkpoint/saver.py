@@ -21,6 +21,8 @@ from aps.protocol import messages as m
 from aps.serverside.checkpoint import shardfile
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
+from aps.serverside.checkpoint.parts import LocalFile, RemoteFile, write_part
+from aps.serverside.moves.contacts import Contacts
 from aps.serverside.overflow import Overflows
 from aps.serverside.replica import Replica
 from aps.store.cut import ShardCut
@@ -37,6 +39,8 @@ class Saver:
 
     An `Uncut` abandons whatever is under way, and leaves nothing that could pass for a checkpoint.
     `on_news` is called when there is something in `report` that the lead is waiting for.
+    A lent server's file goes to the lead's folder, and so does that of any other that came late
+    with no folder.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class Saver:
         overflows: Overflows,
         tasks: Tasks,
         on_news: Callable[[], None],
+        contacts: Callable[[], Contacts],
     ) -> None:
         self._store, self._standing, self._cut = replica.store, replica.standing, cut
         self.report: m.SaveReport | None = None
@@ -55,9 +60,13 @@ class Saver:
         self.sealed = self._closed = False
         self._failure: str | None = None  # of the last wish
         self._folder, self._gate, self._on_news = folder, gate, on_news
-        self._overflows, self._tasks = overflows, tasks
+        self._overflows, self._tasks, self._contacts = overflows, tasks, contacts
+        self._remote = self._standing.kind == "lent" or (
+            self._standing.kind == "added" and not folder
+        )
+        self._guests: dict[int, LocalFile] = {}  # by index, other servers' files that are coming
         self._task: asyncio.Task[None] | None = None
-        self._uncommitted: Path | None = None
+        self._uncommitted: list[Path] = []
 
     async def seal(self, lead_silence: Callable[[], float]) -> None:
         """Until the job has a checkpoint after which it takes no write, short of a failover."""
@@ -77,7 +86,7 @@ class Saver:
         """A backup that takes over may have been given another folder by mistake."""
         with contextlib.suppress(CheckpointError):  # the next save will say
             folder, latest = self._folder, self._standing.saving.checkpoint
-            if folder and await folder.run(folder.highest) < latest:
+            if folder and not self._remote and await folder.run(folder.highest) < latest:
                 log.warning(
                     "%s lacks the job's checkpoint %d, so this shard's next files will lie apart "
                     "from its earlier ones; a backup should share its primary's --checkpoint-dir",
@@ -96,7 +105,7 @@ class Saver:
             case m.WriteFile() if self.report:
                 self._start(partial(self._write, founding.label), self.report)
             case m.Commit() if self.report:
-                self._uncommitted = None  # another server's manifest may name it from now on
+                self._uncommitted = []  # another server's manifest may name it from now on
                 self._start(partial(self._commit, founding.identity, event), self.report)
             case m.Uncut() if event.checkpoint:
                 self.sealed = False
@@ -104,18 +113,39 @@ class Saver:
             case m.Saved():
                 self._note(event)
 
+    async def take_part(self, part: m.WritePart) -> m.Done:
+        folder, servers = self._folder, self._store.placement.servers
+        if not (
+            folder
+            and self.report
+            and self.report.number == part.checkpoint
+            and part.index < servers
+        ):
+            raise CheckpointError(f"checkpoint {part.checkpoint} has been given up")
+        if part.index not in self._guests:
+            self._uncommitted.append(path := folder.file(part.checkpoint, part.index, servers))
+            self._guests[part.index] = LocalFile(folder, path)
+        try:
+            await write_part(self._guests[part.index], part)
+        except OSError as error:
+            raise CheckpointError(f"can't write to {folder.path}: {error.strerror}") from None
+        return m.Done()
+
     def close(self) -> None:
         self._closed = True
         if self.report and self.report.file:
-            self._uncommitted = None  # the lead may have written a manifest that names it
+            self._uncommitted = []  # the lead may have written a manifest that names it
         self._abandon()
 
     def _abandon(self) -> None:
         if self._task:
             self._task.cancel()
-        if self._folder and self._uncommitted:
-            self._folder.run(partial(self._folder.discard, self._uncommitted))
-        self.report = self._task = self._uncommitted = None
+        for file in self._guests.values():
+            file.close()
+        for path in self._uncommitted:
+            assert self._folder
+            self._folder.run(partial(self._folder.discard, path))
+        self.report, self._task, self._uncommitted, self._guests = None, None, [], {}
 
     def _note(self, saved: m.Saved) -> None:
         self.sealed |= saved.final
@@ -123,16 +153,14 @@ class Saver:
             self.wish, self._failure = None, saved.error
 
     def _start(
-        self,
-        work: Callable[[Folder, m.SaveReport], Coroutine[Any, Any, None]],
-        report: m.SaveReport,
+        self, work: Callable[[m.SaveReport], Coroutine[Any, Any, None]], report: m.SaveReport
     ) -> None:
         async def run() -> None:
             try:
-                if not self._folder:
+                if not (self._folder or self._remote):
                     raise CheckpointError("it has no folder; give every server --checkpoint-dir")
                 await self._confirm()
-                await work(self._folder, report)
+                await work(report)
             except OSError as error:
                 where = self._folder and self._folder.path
                 report.error = f"shard {index} can't write to {where}: {error.strerror}"
@@ -155,22 +183,26 @@ class Saver:
         except TimeoutError:
             raise CheckpointError("it can reach neither its backup nor etcd") from None
 
-    async def _write(self, label: str, folder: Folder, report: m.SaveReport) -> None:
+    async def _open(self, label: str, number: int) -> LocalFile | RemoteFile:
+        folder, index, lead = self._folder, self._store.index, self._standing.job[0]
+        if self._remote or not folder:
+            return RemoteFile(self._contacts(), lead, number, index)
         await folder.run(partial(folder.claim, label))
-        if await folder.run(folder.highest) >= report.number:  # another has saved here since
-            await folder.step_aside(self._standing.job[0].instance)
-        self._uncommitted = folder.file(report.number, self._store.index, self._store.servers)
-        writer, batch, size = shardfile.FileWriter(self._uncommitted), list[bytes](), 0
-        try:
+        if await folder.run(folder.highest) >= number:  # another has saved here since
+            await folder.step_aside(lead.instance)
+        self._uncommitted.append(path := folder.file(number, index, self._store.placement.servers))
+        return LocalFile(folder, path)
+
+    async def _write(self, label: str, report: m.SaveReport) -> None:
+        batch, size = list[bytes](), 0
+        with contextlib.closing(await self._open(label, report.number)) as file:
             async for chunk in self._chunks(report):
                 batch.append(chunk)
                 if (size := size + len(chunk)) >= shardfile.CHUNK:
-                    await folder.run(partial(writer.write, batch))
+                    await file.write(batch)
                     batch, size, report.progress = [], 0, report.progress + 1
-            await folder.run(partial(writer.write, batch))
-            report.file = m.ShardFile(self._store.index, *await folder.run(writer.finish))
-        finally:
-            folder.run(writer.abandon)
+            await file.write(batch)
+            report.file = m.ShardFile(self._store.index, *await file.finish())
 
     async def _chunks(self, report: m.SaveReport) -> AsyncIterator[bytes]:
         marks = enumerate(self._cut.marks.items())
@@ -195,9 +227,14 @@ class Saver:
                         report.flaws = report.flaws | {table.id: flaw}
                     yield chunk
 
-    async def _commit(
-        self, job: int, commit: m.Commit, folder: Folder, report: m.SaveReport
-    ) -> None:
+    async def _commit(self, job: int, commit: m.Commit, report: m.SaveReport) -> None:
+        if (folder := self._folder) and not self._remote:
+            await folder.run(
+                partial(folder.commit, self._manifest(job, folder, commit), self._store.index)
+            )
+        report.committed = True
+
+    def _manifest(self, job: int, folder: Folder, commit: m.Commit) -> Manifest:
         numbered = zip(self._hold.tables, self._tables, strict=True)
         tables = [
             replace(
@@ -208,10 +245,14 @@ class Saver:
             )
             for number, table in numbered
         ]
-        contents = tables, self._defaults, self._hold.plans, commit.files
-        complete = Manifest(job, folder.job, report.number, runtime.current().time(), *contents)
-        await folder.run(partial(folder.commit, complete, self._store.index))
-        report.committed = True
+        contents = (
+            tables,
+            self._defaults,
+            self._hold.plans,
+            commit.files,
+            self._store.placement.buckets,
+        )
+        return Manifest(job, folder.job, commit.checkpoint, runtime.current().time(), *contents)
 
 
 def _steps(mark: Mark) -> tuple[str, NDArray[Any]]:

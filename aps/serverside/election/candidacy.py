@@ -1,8 +1,9 @@
 """The rules of a server with no shard of its own: it succeeds its primary, or claims a shard."""
 
+import itertools
 from dataclasses import dataclass
 
-from aps.discovery.records import Node
+from aps.discovery.records import LENT, Node
 from aps.protocol.messages import Welcome
 from aps.serverside.election import actions as do
 from aps.serverside.election.view import (
@@ -80,6 +81,11 @@ def _succeed(view: View, backing: Backing) -> do.Action:
 def _claim(view: View) -> do.Action:
     """Take a shard that has no server, once one whose disk suits it has had its chance."""
     me = view.me
+    if me.lent:
+        used = {*view.records, *(shard for shard, _ in view.known.values())}
+        return do.Claim(
+            next(s for s in itertools.count(LENT + me.number % 2**30) if s not in used), 1
+        )
     deferring, news = False, ""
     for shard in sorted(range(me.shards), key=me.checkpoint_of, reverse=True):
         holders = _holders(view, shard)

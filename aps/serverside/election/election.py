@@ -13,8 +13,8 @@ from aps.base import runtime
 from aps.base.address import Place, parse_one
 from aps.base.errors import ApsError, CheckpointError, LimitError, UnavailableError
 from aps.base.tasks import Tasks
-from aps.discovery.records import Ending, Node, Record
-from aps.protocol.messages import Hello
+from aps.discovery.records import LENT, Ending, Node, Record
+from aps.protocol.messages import Hello, Kind
 from aps.serverside.backup.ops import Standing
 from aps.serverside.election import actions as do
 from aps.serverside.election import candidacy, tenure
@@ -117,7 +117,11 @@ class Election:
         view = self.presence.view({})
         vacancy = any(shard not in records for shard in range(self._node.shards))
         wanted = self._node in view.backups().values()
-        return bool(self.tenure) or view.listed_for() is not None or not (vacancy or wanted)
+        return (
+            bool(self.tenure)
+            or view.listed_for() is not None
+            or not (vacancy or wanted or self._node.lent)
+        )
 
     async def _run(self) -> None:
         while True:
@@ -172,6 +176,7 @@ class Election:
         return Serving(
             tenure=self.tenure,
             bound=bool(primary.job),
+            has_share=primary.has_share,
             deferred_to=self._deferred_to,
             feeding=bool(feed.stream),
             lost=feed.lost,
@@ -249,7 +254,7 @@ class Election:
                 await self._write(place, action.backup)
             case do.DropBackup():
                 await self._drop_backup(place, primary)
-            case do.StartFeed():
+            case do.StartFeed() if primary.may_feed:
                 await self._start_feed(place, primary, action.spare)
 
     def _stand_down(self) -> None:
@@ -263,7 +268,8 @@ class Election:
 
     def _take(self, take: do.Take) -> None:
         role, record = self._roles.current, take.record
-        standing = Standing(record.instance)
+        kind: Kind = "lent" if take.shard >= LENT else "founder"
+        standing = Standing(record.instance, kind=kind, slot=take.shard)
         if take.predecessor:
             assert not isinstance(role, Spare)
             standing = role.standing()
@@ -292,5 +298,8 @@ class Election:
         with contextlib.suppress(UnavailableError, LimitError):  # it may be dead, or taken
             where, hello = Place(parse_one(spare.address)), Hello("feed", spare.number)
             stream, _ = await dial(where, self._settings.access, hello, Handler(), 2 * PERIOD)
+            if not primary.may_feed:
+                return stream.close()
             self.tenure = dataclasses.replace(place, backup=spare)
             primary.feed.start(stream, spare.number)
+        return None

@@ -70,8 +70,8 @@ class Presence:
             log.warning("%s", text)
             self._said = text
 
-    def lead(self) -> Place | None:
-        return self.registry.place(0) if 0 in self.registry.records else None
+    def place(self, slot: int) -> Place | None:
+        return self.registry.place(slot) if slot in self.registry.records else None
 
     async def may_be_alive(self, instance: int) -> bool:
         """Has etcd forgotten that instance of a shard, whose server isn't known to be dead?"""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aps.discovery.records import Node, Record
+from aps.discovery.records import LENT, Node, Record
 from aps.discovery.registry import LEASE_SECONDS
 from aps.protocol.messages import Welcome
 from aps.serverside.election import actions as do
@@ -35,6 +35,7 @@ class Serving:
 
     tenure: Tenure
     bound: bool = False  # a client has made it part of a job
+    has_share: bool = True
     deferred_to: frozenset[Node] = frozenset()
     feeding: bool = False
     lost: bool = False
@@ -56,6 +57,8 @@ def decide(view: View, me: Serving) -> do.Action:
         return _contest(view, me, record)
     if not me.bound and (betters := view.betters(tenure.shard) - me.deferred_to):
         return do.GiveUp(betters)
+    if tenure.shard >= LENT and not (view.me.lent or me.has_share):
+        return do.GiveUp(frozenset())  # it was a lent server's backup, and is a spare again
     wanted = view.backups().get(tenure.shard)
     if me.feeding and (me.lost or wanted not in (None, tenure.backup)):
         replaced = me.listed and me.lost and _ask_backup(view, tenure, GLANCE_SECONDS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from aps.discovery.placement import placement
-from aps.discovery.records import Node, Record
+from aps.discovery.records import LENT, Node, Record
 from aps.protocol.messages import Welcome
 
 ASK_SECONDS = 1.0
@@ -111,7 +111,8 @@ class View:
         """None are chosen while a shard has no primary, since that needs a server more."""
         records = {s: r for s, r in self.records.items() if s < self.me.shards}
         ready = self.me.backups and len(records) == self.me.shards
-        return placement(records, self.nodes) if ready else {}
+        lent = {shard: record for shard, record in self.records.items() if shard >= LENT}
+        return placement(records | lent, self.nodes) if ready else {}
 
     def betters(self, shard: int) -> frozenset[Node]:
         """Those with no shard of their own, and a later checkpoint of this one than ours."""

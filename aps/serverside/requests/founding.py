@@ -12,19 +12,23 @@ from aps.protocol import messages as m
 from aps.protocol.job import evicted
 from aps.protocol.reports import Saving
 from aps.serverside.backup.ops import Standing
-from aps.serverside.checkpoint.folder import Folder
+from aps.serverside.checkpoint import parts
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.checkpoint.restorer import Restorer
 from aps.serverside.settings import Settings
+from aps.spec.placement import Placement
 from aps.store.store import Store
 
 
 async def consult(
-    store: Store, folder: Folder | None, body: m.Browse | m.ManifestText | m.Vouch
+    store: Store, settings: Settings, body: m.Browse | m.ManifestText | m.Vouch | m.ReadPart
 ) -> m.Message:
-    """Answer a client that is choosing a checkpoint."""
+    """Answer a client that is choosing a checkpoint, or a server that is to restore one."""
+    folder = settings.folder
+    if isinstance(body, m.ReadPart):
+        return await parts.read_part(folder, body)
     if isinstance(body, m.Vouch):
-        return await Restorer(store, folder, body.manifest, body.index, body.servers).vouch()
+        return await Restorer(store, settings, body.manifest, body.index, body.job).vouch()
     if isinstance(body, m.Browse):
         return await folder.run(folder.shelf) if folder else m.Shelf()
     with contextlib.suppress(CheckpointError):
@@ -46,8 +50,8 @@ async def found(
     if folder := settings.folder:
         await folder.run(partial(folder.claim, founding.label))
     store.clear()
-    store.index, store.servers = instances.index(standing.instance), len(instances)
-    restored = await _restore(store, folder, bind, founding.mended) if founding.restored else None
+    store.index, store.placement = instances.index(standing.instance), Placement(len(instances))
+    restored = await _restore(store, settings, bind, founding.mended) if founding.restored else None
     declarations = [table.declaration for table in store.tables.values()]
     return replace(
         standing,
@@ -61,15 +65,15 @@ async def found(
 
 
 async def _restore(
-    store: Store, folder: Folder | None, bind: m.Bind, mended: tuple[str, ...]
+    store: Store, settings: Settings, bind: m.Bind, mended: tuple[str, ...]
 ) -> Manifest:
     """The groups that are `mended` come from an earlier checkpoint than the rest."""
-    place = store.index, store.servers
-    newest = Restorer(store, folder, bind.manifest, *place)
+    place = store.index, bind.job
+    newest = Restorer(store, settings, bind.manifest, *place)
     await newest.restore(lambda group: group not in mended)
     plans = [plan for plan in newest.manifest.plans if plan.group not in mended]
     if mended:
-        earlier = Restorer(store, folder, bind.earlier_manifest, *place)
+        earlier = Restorer(store, settings, bind.earlier_manifest, *place)
         await earlier.restore(lambda group: group in mended)
         plans += [plan for plan in earlier.manifest.plans if plan.group in mended]
     return replace(newest.manifest, plans=tuple(plans))

@@ -17,7 +17,7 @@ from aps.store.rows import RowShard
 from aps.store.store import Needs
 
 # A message, or work that will give one, or None if the answer is sent some other way
-Answer = m.Message | Coroutine[Any, Any, m.Message] | None
+Answer = m.Message | Coroutine[Any, Any, m.Message | None] | None
 ASKED = m.Prepare | m.Fill | m.Places | m.Furthest | m.Watch | m.CountSteps
 
 
@@ -40,8 +40,9 @@ class TableRequests:
             case m.Fill():
                 return self._fill(store.table(body.table).shard)
             case m.Places():
-                self._replica.apply(Skip(session, body.rounds))
-                return m.Places(store.rounds_passed(session))
+                return (
+                    self._skip_later(session, body) if store.frozen else self._skip(session, body)
+                )
             case m.Furthest():
                 return m.Furthest(store.round_index.furthest(session))
             case m.CountSteps():
@@ -56,6 +57,18 @@ class TableRequests:
 
     def close(self) -> None:
         self._compiler.shutdown(cancel_futures=True)
+
+    def _skip(self, session: int, body: m.Places) -> m.Places | None:
+        if body.generation != self._store.placement.generation:
+            return None
+        self._replica.apply(Skip(session, body.rounds))
+        return m.Places(self._store.rounds_passed(session))
+
+    async def _skip_later(self, session: int, body: m.Places) -> m.Message | None:
+        """Skipping may close a round, which would change what a move is copying."""
+        while self._store.frozen:
+            await asyncio.sleep(0.01)
+        return self._skip(session, body)
 
     async def _compile(self, needs: Needs) -> m.Done:
         await asyncio.wrap_future(self._compiler.submit(needs.compile, self._store.backend))
