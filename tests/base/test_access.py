@@ -175,7 +175,9 @@ def test_listening_beyond_loopback_takes_a_token(family, alone, command, token):
 def test_no_address_is_advertised_that_other_hosts_cannot_dial(
     monkeypatch, host, bound, etcd, expected
 ):
-    monkeypatch.setattr(advertising, "_source", lambda to: to if to[:3] == "127" else "10.0.0.5")
+    monkeypatch.setattr(
+        advertising, "source_toward", lambda to="far": to if to[:3] == "127" else "10.0.0.5"
+    )
     arguments = host, Address(bound, 7), None, etcd and parse(f"etcd://{etcd}/job")
     if expected is aps.UsageError:
         with pytest.raises(expected, match=r"127\.0\.1\.1 here"):

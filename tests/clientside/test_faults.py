@@ -293,7 +293,7 @@ async def test_a_killed_worker_holds_up_no_barrier(serve, family):
 async def test_servers_listed_in_another_order(serve):
     job = await serve(2)
     await job.join(ones(4))
-    for address in job.addresses[::-1], job.addresses[:1]:
+    for address in job.addresses[::-1], job.addresses[1:]:
         with pytest.raises(aps.MismatchError, match=f"servers are {job.address}.*same order"):
             await job.join(zeros(4), address=address)
     with pytest.raises(aps.UsageError, match="one server"):

@@ -18,7 +18,7 @@ async def test_a_device_that_falls_behind_holds_writers_back_in_bounded_memory(s
     try:
         pushes = [worker.send_grad() for worker in workers]
         transfers = [worker._binding._handle.remote._transfers[0] for worker in workers]
-        assert len(transfers[0].blocks) > RING  # or one worker might get all of its push in
+        assert len(transfers[0]._spans) > RING  # or one worker might get all of its push in
         await eventually(lambda: not any(each._credit for each in transfers))
         assert not any(push.done() for push in pushes)
     finally:

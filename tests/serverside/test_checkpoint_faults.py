@@ -79,6 +79,12 @@ async def test_a_kill_at_any_stage_leaves_a_whole_checkpoint(
     assert await restored(serve, tmp_path) == survives
 
 
+async def test_servers_get_the_files_that_they_lack_from_each_other(serve, tmp_path):
+    await save(tmp_path / "shared", 2)
+    folders = own_disks(tmp_path / "shared", tmp_path / "a", tmp_path / "b")
+    assert await restored(serve, *reversed(folders)) == 2
+
+
 async def test_one_manifest_is_enough(serve, tmp_path):
     await save(tmp_path / "shared", 2)
     folders = own_disks(tmp_path / "shared", tmp_path / "a", tmp_path / "b")
@@ -160,14 +166,14 @@ async def test_one_shard_from_an_older_checkpoint_is_a_reported_gap(serve, tmp_p
     assert "from checkpoint 2: checkpoint 3 can't be used" in caplog.text
 
 
-@pytest.mark.parametrize("mistake", ["swapped", "one lost", "one too few", "another job's"])
+@pytest.mark.parametrize("mistake", ["one lost", "one too few", "another job's"])
 async def test_folders_that_do_not_fit_are_never_started_afresh(serve, tmp_path, mistake):
     await save(tmp_path / "shared", 1)
     await save(tmp_path / "other", 1)
-    a, b = own_disks(tmp_path / "shared", tmp_path / "a", tmp_path / "b")
-    folders = {"swapped": (b, a), "one lost": (a, tmp_path / "c"), "one too few": (a,)}
+    a, _ = own_disks(tmp_path / "shared", tmp_path / "a", tmp_path / "b")
+    folders = {"one lost": (a, tmp_path / "c"), "one too few": (a,)}
     with pytest.raises(
-        aps.CheckpointError, match="same order" if mistake in folders else "different jobs"
+        aps.CheckpointError, match="Every file must be" if mistake in folders else "different jobs"
     ):
         await restored(serve, *folders.get(mistake, (a, tmp_path / "other")))
 
@@ -184,8 +190,8 @@ async def test_a_folder_in_use_or_of_another_model_is_refused(serve, tmp_path):
 async def test_a_newer_format_is_refused_and_not_passed_over(family, tmp_path):
     await save(tmp_path, 2)
     newest = tmp_path / "checkpoint-000002/manifest.json"
-    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"format": 3}))
-    with pytest.raises(aps.ApsError, match=r"has format 3.*upgrade aps"):
+    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"format": 4}))
+    with pytest.raises(aps.ApsError, match=r"has format 4.*upgrade aps"):
         await server_process(family, f"--checkpoint-dir={tmp_path}")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import aps
 from aps.base.errors import ApsError
-from aps.clientside import control_link
+from aps.clientside import finding
 from aps.clientside.admin import stop_job
 from aps.serverside.backup.backup import Backup
 from aps.serverside.checkpoint import shardfile
@@ -209,8 +209,8 @@ async def test_a_server_that_has_only_restored_exits_well_though_it_cant_save(
         raise aps.UnavailableError("another server has gone")
 
     await save(tmp_path, 1, servers=1)
-    job, found = await serve(checkpoint_dir=tmp_path), control_link.found
-    monkeypatch.setattr(control_link, "found", leave_after_founding)
+    job, found = await serve(checkpoint_dir=tmp_path), finding.found
+    monkeypatch.setattr(finding, "found", leave_after_founding)
     with pytest.raises(aps.UnavailableError):
         await job.join(zeros(1000))
     fill_the_disk(monkeypatch)

@@ -57,7 +57,7 @@ async def test_a_server_that_is_exiting_becomes_no_backup(job):
             offers.extend([roles.backup] * (hello.role == "feed"))
 
     async def begin_to_exit():
-        roles._greet = note_offer
+        roles._greet, job.servers[1]._leaving = note_offer, True
         roles.close(job_over=False)
 
     await job.on_servers(begin_to_exit())

@@ -38,7 +38,9 @@ with aps.ray.Cluster(servers=2) as cluster:
     assert free_cpus() == [1, 1]
     reader = aps.blocking.Client(np.zeros(5), address=cluster.address, readonly=True)
     reader.start()
+    cluster.add_server(), cluster.remove_server(cluster.address.split(",")[1])
     assert next(versions := reader.follow()) == 3
+    assert len(reader._member.session.links) == 2
 assert list(versions) == []
 reader.stop()
 

@@ -10,6 +10,7 @@ from torch import nn, optim
 
 import aps
 import aps.torch
+from aps.base import limits
 from tests.support.children import server_process
 from tests.support.jobs import MOMENT, Job, eventually, free_port, members
 
@@ -237,7 +238,8 @@ async def test_a_worker_that_comes_back_does_not_turn_the_schedule_back(job, tel
 
 
 @pytest.mark.parametrize("options", EVERY_KIND, ids=repr)
-async def test_steps_done_and_the_schedule_outlive_the_job(tmp_path, options):
+async def test_steps_done_and_the_schedule_outlive_the_job(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 8)  # so that the model has room for two fragments
     async with Job(2, checkpoint_dir=tmp_path) as job:
         with (walker := Walker(halving, address=job.address, **options)).ps as ps:
             walker.walk(4)

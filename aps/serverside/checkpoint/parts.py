@@ -4,14 +4,14 @@ server's folder to another's that needs them for a restore.
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import xxhash
 from msgspec.structs import replace
 
-from aps.base.errors import ApsError, CheckpointError, ProtocolError
+from aps.base.errors import ApsError, CheckpointError, ProtocolError, UnavailableError
 from aps.protocol import messages as m
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
@@ -21,9 +21,13 @@ from aps.serverside.moves.contacts import Contacts
 
 class LocalFile:
     def __init__(self, folder: Folder, path: Path) -> None:
-        self.path, self.size = path, 0
+        self.size = 0
         self._folder, self._writer = folder, FileWriter(path)
         self._finished: asyncio.Future[tuple[int, str]] | None = None
+
+    @property
+    def checksum(self) -> str:
+        return self._writer.checksum
 
     async def write(self, chunks: Sequence[bytes]) -> None:
         self.size += sum(map(len, chunks))
@@ -94,18 +98,28 @@ async def read_part(folder: Folder | None, asked: m.ReadPart) -> m.ReadPart:
 async def gather(
     folder: Folder, found: Manifest, index: int, servers: Sequence[m.ServerId], contacts: Contacts
 ) -> None:
-    """Copy that file into the folder, from the first of the servers whose own copy is intact."""
+    """Copy that file into the folder, from the first of the servers whose own copy is intact.
+
+    A failure to copy is no `CheckpointError`, or the job would go back to an earlier checkpoint.
+    """
     expected, name = found.files[index], (found.number, index, len(found.files))
     for server in servers:
-        file = LocalFile(folder, folder.file(*name))
-        with contextlib.closing(file), contextlib.suppress(OSError):  # a later check will say
+        with contextlib.closing(LocalFile(folder, folder.file(*name))) as file, _copying(folder):
             while (
-                file.size < expected.size
-                and (
-                    part := await contacts.ask(server, m.ReadPart(*name, file.size), m.ReadPart)
-                ).data
-            ):
+                part := await contacts.ask(server, m.ReadPart(*name, file.size), m.ReadPart)
+            ).data:
                 await file.write([part.data])
-            if file.size and await file.finish() == (expected.size, expected.checksum):
+            if (file.size, file.checksum) == (expected.size, expected.checksum):
+                await file.finish()
                 return
-            await folder.run(partial(folder.discard, file.path))
+
+
+@contextlib.contextmanager
+def _copying(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except ApsError:
+        raise
+    except OSError as error:
+        text = f"it must copy a checkpoint's file into {folder.path}, and can't: {error.strerror}"
+        raise UnavailableError(text) from None

@@ -52,6 +52,10 @@ class FileWriter:
         )
         self._hash, self._size = xxhash.xxh3_64(), 0
 
+    @property
+    def checksum(self) -> str:
+        return self._hash.hexdigest()
+
     def write(self, chunks: Iterable[bytes]) -> None:
         if not self._size:
             self._path.parent.mkdir(exist_ok=True)
@@ -69,7 +73,7 @@ class FileWriter:
         self._partial.replace(self._path)
         _sync(self._path.parent)
         _sync(self._path.parent.parent)
-        return self._size, self._hash.hexdigest()
+        return self._size, self.checksum
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from aps.protocol import messages as m
 from aps.protocol.job import index_of
 from aps.protocol.reports import MoveReport
 from aps.serverside.journal import Journal
-from aps.serverside.moves.contacts import Contacts
+from aps.serverside.moves.contacts import Contacts, place_of
 from aps.serverside.moves.mover import Mover, Outcome
 from aps.serverside.moves.plans import Proposal, propose
 from aps.serverside.moves.pool import Candidate, Pool
@@ -28,6 +28,7 @@ PERIOD = 0.1
 WORKER_SECONDS = 30.0  # for the workers that a server came with to show that they fit the job
 RETRY_SECONDS = 0.5, 30.0  # after a move that failed: the first pause, and the longest
 SAVE_SECONDS = 1.0, 30.0  # for new tables to stop coming; and before trying again
+LEAST_FIT = 0.3
 MOVES_SHOWN = 100
 
 UNPROTECTED = (
@@ -181,11 +182,23 @@ class Balancer:
                     move, self._lead.moves, replica, contacts, self._carry_out
                 ).run()
         except ApsError as error:
-            self._note_failure(error, coming)
+            if not self._plan_less_for(error, proposal):
+                self._note_failure(error, coming)
         else:
             self._note_success(proposal.cause, outcome, coming)
         finally:
             pool.move = 0
+
+    def _plan_less_for(self, error: ApsError, proposal: Proposal) -> bool:
+        """Did a server lack memory for its share, and is a smaller one worth trying?"""
+        named = (s for s in proposal.job if str(place_of(s, self._settings).now[0]) == error.server)
+        short = isinstance(error, LimitError) and next(named, None)
+        if not (
+            short and (each := self._pool.candidates.get(short.instance)) and each.fit > LEAST_FIT
+        ):
+            return False
+        each.fit, self._next_try = each.fit * 0.8, runtime.now() + RETRY_SECONDS[0]
+        return True
 
     def _note_success(self, cause: str, outcome: Outcome, coming: list[Candidate]) -> None:
         for each in coming:

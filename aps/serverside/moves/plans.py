@@ -76,7 +76,8 @@ def _holders(candidates: Sequence[Candidate], size: int) -> list[Holder]:
     rooms = [each.vitals.memory / max(size, 1) for each in candidates]
     fill = min(max(FULL, 1 / sum(rooms)), 1)
     return [
-        Holder(c.vitals.machine, room * fill) for c, room in zip(candidates, rooms, strict=True)
+        Holder(c.vitals.machine, room * fill * c.fit)
+        for c, room in zip(candidates, rooms, strict=True)
     ]
 
 

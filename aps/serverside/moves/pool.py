@@ -26,6 +26,7 @@ class Candidate:
     why: str = ""  # it has none, or can't be drained
     unfit_until: float = 0.0
     failures: int = 0
+    fit: float = 1.0  # lowered when its share proves larger than planned, since keys move whole
     refused: int = 0  # its wish to be drained
 
     @property

@@ -55,6 +55,13 @@ async def test_a_drain_for_which_there_is_no_memory_is_refused(serve):
     assert (set(await job.read(ps.param)), await shares(job)) == ({1}, [0.71, 0.29])
 
 
+async def test_a_share_that_whole_keys_would_overshoot_is_made_smaller(serve):
+    job = await serve(1)
+    await fill(job)
+    added = await add(job, max_memory=110)
+    assert 0 < added.store.used <= 110
+
+
 async def test_the_lead_is_not_drained_without_a_backup(serve):
     job = await serve(2)
     await job.crew(1, 4)
@@ -164,7 +171,7 @@ async def test_an_uneven_checkpoint_restores_onto_any_servers(serve, tmp_path, s
 
 
 async def test_format_3_opens(serve, tmp_path):
-    """It is `fill`'s, on three servers with uneven shares."""
+    """It is `fill`'s, after two moves onto three servers."""
     shutil.copytree(Path(__file__).parents[2] / "checkpoints" / "format-3", tmp_path / "job")
     store = await (await serve(2, checkpoint_dir=tmp_path / "job")).store()
     await store.pushpull("rows", rows := zeros((9, 2)), rows=range(9))
