@@ -87,6 +87,7 @@ class Server:
         self._failure: Exception | None = None
         self._fault: ApsError | None = None  # which, unlike a failure, leaves the shard readable
         self._over = False  # the whole job is ending, and not just this server
+        self.drained = False  # its job goes on without it
         self._leaving = False  # so it takes on no other shard, as a backup or in a new job
         self._hurried = asyncio.Event()
         self._tasks = Tasks(self._on_fault)
@@ -250,14 +251,17 @@ class Server:
 
     async def _drain(self, reply: Reply) -> None:
         try:
-            if (primary := self.roles.primary) and not primary.leads:
+            if not ((primary := self.roles.primary) and primary.shard):
+                raise UsageError("its job has yet to begin, so it holds nothing; just stop it")
+            if not primary.leads:
                 await self._departure.drain(primary)
+                self.drained = True
             elif not (self.election and self.election.backed_up):
                 raise UsageError(NO_HEIR)
         except ApsError as error:
             return reply(m.Refusal.of(error))
         reply(m.Done())
-        await (primary.feed.gate.passed() if primary else asyncio.sleep(0))
+        await primary.feed.gate.passed()
         return self.stop()
 
     async def _end_job(self, request: m.Stop, reply: Reply | None) -> None:

@@ -36,6 +36,7 @@ CHECKPOINT_SECONDS = 600.0  # between two, by default
 TABLES_SHOWN = 256  # the largest
 TENSORS_SHOWN = 1024  # whose gradients are measured
 EVENTS_SHOWN = 1000  # the latest
+MOVES_SHOWN = 100  # the latest
 DEPARTED_SHOWN = 256  # workers
 
 

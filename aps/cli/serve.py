@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
+import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -15,7 +18,7 @@ import uvloop
 
 from aps.base import limits
 from aps.base.access import Access, presenting, trusting
-from aps.base.address import Address, Etcd, Place, parse, parse_one, reachable
+from aps.base.address import Address, Etcd, parse, parse_one, reachable
 from aps.base.errors import ApsError, UsageError
 from aps.base.machine import allow_many_connections
 from aps.base.processes import (
@@ -30,13 +33,14 @@ from aps.base.processes import (
 from aps.base.tasks import Tasks
 from aps.cli import server_options as option
 from aps.cli.lending import terms_of
-from aps.clientside.resizing import introduce, lead_at
+from aps.clientside.resizing import introduce
 from aps.kernels.devices import expand
 from aps.spec import plugins
 
 if TYPE_CHECKING:
     from aps.server import Server
 
+DRAINED = "drained"
 ECHO_SECONDS = 1.0  # within which a second signal is the first again, passed on by a supervisor
 
 
@@ -106,14 +110,10 @@ def serve(
         if job and late:
             terms = uvloop.run(terms_of(job, access))
             host = host if option.is_given(context, "host") else terms.host
-            evict_after = (
-                evict_after if option.is_given(context, "evict_after") else terms.evict_after
-            )
-            shards, backups, lead = (
-                terms.shards,
-                terms.backups,
-                job if isinstance(job, Address) else None,
-            )
+            if not option.is_given(context, "evict_after"):
+                evict_after = terms.evict_after
+            shards, backups = terms.shards, terms.backups
+            lead = job if isinstance(job, Address) else None
             offer = Offer("added" if kind == "added" else "lent", lead, tuple(rank or ()))
         every = limits.CHECKPOINT_SECONDS if checkpoint_every is None else checkpoint_every
         with contextlib.redirect_stdout(sys.stderr):  # the first line out must be ours
@@ -178,15 +178,20 @@ def _supervise(each: list[list[str]], *, saves: bool, apart: bool, own: Access |
                 server.send_signal(number)
             signals.append(number)
 
+        last_words = functools.cache(lambda server: server.stdout.read().decode().strip())
+
+        def is_accounted_for(server: "subprocess.Popen[bytes]") -> bool:
+            return server.poll() is None or last_words(server) == DRAINED
+
         for number in _stop_signals():
             signal.signal(number, on_signal)
         print(READY + ",".join(addresses), flush=True)
         failure, whole = None, time.monotonic()
         # In a job that is stopping, the others follow the first by themselves.
         while not (signals or failure):
-            if not any(running := [server.poll() is None for server in servers]):
+            if all(server.poll() is not None for server in servers):
                 break
-            if apart or all(running) or (own and _were_drained(addresses, running, own)):
+            if apart or all(map(is_accounted_for, servers)):
                 whole = time.monotonic()
             elif time.monotonic() > whole + GRACE_SECONDS:
                 break
@@ -196,18 +201,6 @@ def _supervise(each: list[list[str]], *, saves: bool, apart: bool, own: Access |
     if failure := failure or first_failure("server", servers):
         typer.echo(f"aps: {failure.text}", err=True)
         raise typer.Exit(failure.status)
-
-
-def _were_drained(addresses: list[str], running: list[bool], access: Access) -> bool:
-    """Does the job go on without those that have exited?"""
-    with contextlib.suppress(ApsError):
-        lead = Place(reachable(parse_one(addresses[0])))
-        welcome = uvloop.run(lead_at(lead, access, 1))
-        slots = {
-            server.slot for server in welcome.job or welcome.founders if server.kind == "founder"
-        }
-        return bool(slots) and all(running[slot] for slot in slots)
-    return False
 
 
 async def _run(server: "Server", parent: int | None) -> None:
@@ -224,12 +217,15 @@ async def _run(server: "Server", parent: int | None) -> None:
     async with server:
         print(f"{READY}{server.address}", flush=True)
         if parent:
-            sys.stdout = sys.stderr  # the parent reads no more
+            sys.stdout = sys.stderr  # the parent reads only a last word
         gc.freeze()  # numba's many objects would make each full collection a long pause
         tasks = Tasks(server.stop)
         tasks.start(when_orphaned(parent, server.stop))
         await server.wait()
         tasks.cancel()
+        if parent and server.drained:
+            with contextlib.suppress(OSError):
+                os.write(1, DRAINED.encode())
 
 
 def _stop_signals() -> list[signal.Signals]:

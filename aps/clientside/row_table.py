@@ -28,9 +28,8 @@ class RemoteRows(RemoteTable):
     """
 
     _transfer_type = RowTransfer
-    _filled: tuple[
-        QueuedCoroutine, ...
-    ] = ()  # the end of the last pull, whose array a write may be from
+    # The end of the last pull, whose array a write may be from
+    _filled: tuple[QueuedCoroutine, ...] = ()
 
     async def fill(self) -> None:
         """Have the servers give every row its first values, and then open the table to others."""

@@ -5,37 +5,30 @@ A session rides out lost connections and moves. Anything worse ends it, with all
 
 import asyncio
 import contextlib
-import dataclasses
-from collections.abc import Awaitable, Coroutine, Sequence
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import Awaitable, Coroutine
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
 from aps.base import runtime
 from aps.base.errors import ApsError, EvictedError, UnavailableError, for_good
-from aps.base.loops import LoopThread, everyone
+from aps.base.loops import LoopThread
 from aps.base.tasks import fault
 from aps.clientside.control_link import ControlLink
 from aps.clientside.data_link import DataLink
-from aps.clientside.job_map import JobMap
+from aps.clientside.links import Links
 from aps.clientside.options import Options
-from aps.coq import CoQueue, Operation
+from aps.coq import CoQueue
 from aps.discovery.directory import Directory
 from aps.protocol import messages as m
 from aps.spec.consistency import Consistency
+from aps.spec.placement import Placement
 from aps.spec.plan import Plan
 
 T = TypeVar("T")
 M = TypeVar("M", bound=m.Message)
 
 JOIN_TRIES = 20  # in a row, since a client is turned away each time that the job goes back
-
-
-class Movable(Protocol):
-    """A table of a session's."""
-
-    def move(self, unfinished: Sequence[tuple[Operation, Any]]) -> None:
-        """Use the session's new links, and queue these writes and pulls again, in order."""
 
 
 class Session:
@@ -68,9 +61,8 @@ class Session:
             self._move_from_thread,
             self._end_from_thread,
         )
-        self._tables: dict[Movable, None] = {}
-        self._linking: asyncio.Task[None] | None = None
-        self._use(self._control.map)
+        self._links = Links(options, self.id, queue, self._control.map, self.end)
+        self.tables = self._links.tables
         self._join = m.Join(
             options.name,
             options.group,
@@ -92,6 +84,15 @@ class Session:
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._awaited: dict[asyncio.Future[Any], None] = {}
         self._thread = LoopThread("aps-control")
+
+    @property
+    def links(self) -> list[DataLink]:
+        """One for each server of `placement`."""
+        return self._links.all
+
+    @property
+    def placement(self) -> Placement:
+        return self._links.map.placement
 
     @property
     def over(self) -> bool:
@@ -159,21 +160,16 @@ class Session:
         joined = self._control.joined
         assert joined
         self.barriers, self.paced = joined.barriers, joined.paced
-        self._move()
-        while self._linking and not self._linking.done():
-            await self.unless_ended(asyncio.wait([self._linking]))
+        self.require_unended()
+        self._links.follow(self._control.map)
+        while (opening := self._links.opening) and not opening.done():
+            await self.unless_ended(asyncio.wait([opening]))
         self.require_unended()
         self._opened.set()
 
     async def opened(self) -> None:
         if not self._opened.is_set():
             await self.unless_ended(self._opened.wait())
-
-    def add(self, table: Movable) -> None:
-        self._tables[table] = None
-
-    def discard(self, table: Movable) -> None:
-        del self._tables[table]
 
     def background(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` that queued transfers depend on. If it fails, they do."""
@@ -303,53 +299,15 @@ class Session:
         self._ended.set_result(error)
         for future in self._awaited:
             future.cancel()
-        self._close_links(error)
+        self._links.close(error)
         self.queue.abort(error)
         self._thread.loop.call_soon_threadsafe(self._control.close, error)
         self._thread.close()
 
-    def _use(self, job_map: JobMap) -> None:
-        options, generation = self.options, job_map.placement.generation
-        access = dataclasses.replace(options.access, transport=options.transport)
-        hello = m.Hello("data", self.id, generation=generation)
-        self._map, self.placement = job_map, job_map.placement
-        self.links = [
-            DataLink(place, access, hello, options.timeout, self.queue, self.end)
-            for place in job_map.places
-        ]
-
-    def _close_links(self, error: ApsError) -> None:
-        if self._linking:
-            self._linking.cancel()
-        for link in self.links:
-            link.close(error)
-
-    def _move(self) -> None:
-        """Take up the latest map. Each unfinished write and pull begins again, on the new shards.
-
-        A write that was before the move's cut finds their cursors past it, and so just ends.
-        """
-        job_map = self._control.map
-        if self._ended.done() or (self._linking and job_map is self._map):
-            return
-        self._close_links(ApsError())
-        self._use(job_map)
-        with self.queue.withdrawn() as unfinished:
-            by_table: dict[object, list[tuple[Operation, Any]]] = {}
-            for operation, work in unfinished:
-                by_table.setdefault(work.table, []).append((operation, work))
-            for table in self._tables:
-                table.move(by_table.get(table, ()))
-        self._linking = asyncio.create_task(self._link(job_map.job))
-
-    async def _link(self, job: m.Servers) -> None:
-        servers = zip(self.links, job, strict=True)
-        await everyone(link.open_soon(server.instance) for link, server in servers)
-
     def _move_from_thread(self) -> None:
         def move() -> None:
-            if self._linking:  # or `open` is about to
-                self._move()
+            if self._links.opening and not self._ended.done():  # or else `open` is about to
+                self._links.follow(self._control.map)
 
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             self._loop.call_soon_threadsafe(move)

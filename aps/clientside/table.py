@@ -49,7 +49,7 @@ class RemoteTable:
         self._residual = self._new_residual()
         self._transfers = self._new_transfers()
         self.stripes = math.ceil(self.layout.size / self.layout.stripe)
-        session.add(self)
+        session.tables[self] = None
 
     @property
     def versions(self) -> list[int]:
@@ -188,7 +188,7 @@ class RemoteTable:
         """Have the table dropped. The session's end does that too, so a failure adds nothing."""
         for transfer in self._transfers:
             transfer.link.remove(self.id)
-        self.session.discard(self)
+        del self.session.tables[self]
         with contextlib.suppress(UnavailableError):
             await self.session.decide(m.Initialised(self.id, failed=True))
 

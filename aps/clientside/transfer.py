@@ -142,9 +142,8 @@ class Transfer:
         if self._refused and self._refused.sequence == sequence:
             error = self._refused.refusal.error(link.address)
             if self.residual and not isinstance(error, NonFiniteError):
-                self.residual.forget(
-                    self._shard.offset, sum(self._shard)
-                )  # or it would follow later
+                # Or part of a refused gradient would follow later
+                self.residual.forget(self._shard.offset, sum(self._shard))
             raise error
 
     def _blocks(self, write: Write) -> int:

@@ -8,7 +8,7 @@ from typing import Self
 from aps.base import runtime
 from aps.base.access import Access
 from aps.base.address import Where
-from aps.base.errors import ApsError
+from aps.base.errors import ApsError, StoppedError
 from aps.base.loops import LoopThread
 from aps.clientside.admin import opened
 from aps.clientside.resizing import lead_at
@@ -86,6 +86,9 @@ class Reservation:
                         answer = await channel.expect(request := self._request, m.Reserved)
                         self.others = answer.others if request.done else None
                         await self._pause(request)
+            except StoppedError:
+                self.others = 0
+                return
             except ApsError:
                 self.others = 0 if self._request.done else None
                 await self._pause(self._request)

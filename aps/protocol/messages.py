@@ -150,11 +150,14 @@ class Refusal(Message, frozen=True):
         text = str(error) if isinstance(error, errors.ApsError) else repr(error)
         return cls(type(error).__name__, text, **errors.fields(error))
 
+    def kind_of_error(self) -> type[errors.ApsError]:
+        kind = vars(errors).get(self.kind)
+        known = isinstance(kind, type) and issubclass(kind, errors.ApsError)
+        return kind if kind and known else errors.ApsError
+
     def error(self, server: object) -> errors.ApsError:
         """As it is raised at the other end. `server` is the sender."""
-        kind = vars(errors).get(self.kind)
-        if not (isinstance(kind, type) and issubclass(kind, errors.ApsError)):
-            kind = errors.ApsError
+        kind = self.kind_of_error()
         text = f"server {server}: {self.text}"
         return kind(text, server=self.server or server, table=self.table, tensor=self.tensor)
 
@@ -569,7 +572,6 @@ class Vitals(msgspec.Struct, frozen=True, kw_only=True):
     server: ServerId
     machine: Name
     memory: Count  # the most that its shards may take
-    used: Count = 0
     link: Link = Link()
     backed_up: bool = False
     leaving: int = 0  # a number for its wish to be drained
@@ -591,7 +593,7 @@ class Verdict(Message, frozen=True):
     member: bool  # or else the job has no use for anything that the server holds
     move_over: bool = False
     why: str = ""  # it has no share
-    refused: int = 0  # the wish to be drained that `why` answers
+    refusal: tuple[int, Refusal] | None = None  # with the wish to be drained that it answers
 
 
 class Following(Message, frozen=True):
@@ -738,7 +740,7 @@ class Stage(Message, frozen=True):
     """Check that you could take your part in this move, and make room for it."""
 
     move: Move
-    tables: bytes  # a list of `store.handover.Outline`
+    tables: bytes  # a list of `store.cutover.Outline`
 
 
 class CopyRows(Message, frozen=True):
@@ -762,7 +764,7 @@ class Finish(Message, frozen=True):
     """Fetch all that you still lack. It is answered with `Copied`."""
 
     move: int
-    handover: bytes  # a `store.handover.Handover`
+    cutover: bytes  # a `store.cutover.Cutover`
 
 
 class Fetch(Message, frozen=True):
@@ -792,7 +794,7 @@ class Measured(Message, frozen=True):
     link: Link
 
 
-class Ballast(Message, frozen=True):
+class Filler(Message, frozen=True):
     """It is only for filling a link. The answer is another, with `wanted` bytes."""
 
     load: bytes = b""

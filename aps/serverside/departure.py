@@ -9,7 +9,7 @@ import asyncio
 import logging
 from typing import TYPE_CHECKING
 
-from aps.base.errors import ApsError, CheckpointError, LimitError, UnavailableError
+from aps.base.errors import ApsError, CheckpointError, UnavailableError
 from aps.base.loops import ticks
 from aps.serverside.backup.backup import Backup
 from aps.serverside.primary import Primary
@@ -56,7 +56,7 @@ class Departure:
         while (shard := primary.shard) and primary.has_share and not shard.sealed:
             if self._hurried() or self._roles.current is not primary:
                 raise UnavailableError("this server was stopped before its share had been moved")
-            if shard.events.silence > PATIENCE:
+            if _is_lead_silent(primary):
                 vitals.leaving = 0
                 raise UnavailableError("the lead doesn't answer, so it can't move this share")
             await vitals.ask_to_leave()
@@ -76,7 +76,7 @@ class Departure:
             except ApsError as error:
                 if self._backed_up() or self._roles.current is not primary:
                     return None
-                if not isinstance(error, LimitError):
+                if self._hurried() or _is_lead_silent(primary):
                     raise UnavailableError(f"{error}; {SHARE_LOST}") from None
                 primary.vitals.say(f"{error}. This server stays until a second signal")
                 await asyncio.sleep(1)
@@ -155,3 +155,7 @@ class Departure:
         """One that has said that it is exiting may linger in etcd."""
         heir, feed = self._election and self._election.heir, primary.feed
         return bool(heir and not (feed.dismissed and heir.number == feed.node))
+
+
+def _is_lead_silent(primary: Primary) -> bool:
+    return bool(primary.shard and primary.shard.events.silence > PATIENCE)

@@ -12,8 +12,8 @@ from aps.base.errors import ApsError, UnavailableError
 from aps.base.tasks import Tasks
 from aps.protocol import messages as m
 from aps.serverside.backup.ops import Decided, Standing
+from aps.serverside.contacts import HERE
 from aps.serverside.event_log import OUT_OF_STEP, PERIOD, give_up, grows
-from aps.serverside.moves.contacts import HERE
 from aps.serverside.replica import Replica
 from aps.serverside.settings import Settings
 from aps.transport.dial import dial, greet

@@ -13,13 +13,13 @@ from aps.serverside.backup.feed import Feed
 from aps.serverside.backup.ops import Standing, Unstage
 from aps.serverside.checkpoint.saver import Saver
 from aps.serverside.connections import Connections
+from aps.serverside.contacts import Contacts
 from aps.serverside.follower import Follower
 from aps.serverside.leader import Host, Leader
 from aps.serverside.metrics import Metrics
 from aps.serverside.moves import receiver
-from aps.serverside.moves.contacts import Contacts
 from aps.serverside.moves.receiver import Receiver
-from aps.serverside.moves.vitals import VitalSigns
+from aps.serverside.moves.vitals import Reporter
 from aps.serverside.overflow import Overflows
 from aps.serverside.replica import Replica
 from aps.serverside.requests.tables import Answer, TableRequests
@@ -39,7 +39,7 @@ class Parts(NamedTuple):
     feed: Feed
     connections: Connections
     metrics: Metrics
-    vitals: VitalSigns
+    vitals: Reporter
     on_dismissal: Callable[[], None]  # the job has no more use for what this server holds
     on_loss: Callable[[str], None]  # another server's share is gone
 
@@ -223,7 +223,7 @@ class JobShard:
 
     async def _measure(self, peers: tuple[m.ServerId, ...]) -> m.Measured:
         with self.contacts() as contacts:
-            return await self._parts.vitals.gauge.measure(peers, contacts)
+            return await self._parts.vitals.link_meter.measure(peers, contacts)
 
     async def _require_missing(self, instances: tuple[int, ...]) -> m.Done:
         peers = self._settings.peers

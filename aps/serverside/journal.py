@@ -7,6 +7,7 @@ import itertools
 from collections import Counter, deque
 
 from msgspec.structs import replace
+from rich.filesize import decimal
 
 from aps.base import limits, runtime
 from aps.base.stats import bucket
@@ -44,6 +45,7 @@ class Journal:
             runtime.current().random_id() % 2**30 << reports.JOURNAL_BITS
         )
         self._saved = 0
+        self._moves: deque[tuple[float, reports.MoveReport]] = deque(maxlen=limits.MOVES_SHOWN)
         self._latencies = Counter[int]()
         self._refused, self._refusal_due = 0, 0.0
         self._stalled: dict[tuple[str, str, int], float] = {}  # since when
@@ -55,6 +57,13 @@ class Journal:
     def enrol_all(self, lead: Lead) -> None:
         for member in lead.members.values():
             self._enrol(member).state = "present" if member.present else "lost"
+
+    def note_move(self, cause: str, size: int, seconds: float, held: float) -> str:
+        """Returns it in words."""
+        self._moves.append((runtime.now(), reports.MoveReport(0, cause, size, seconds, held)))
+        text = f"{decimal(size)} in {seconds:.2f} s, since {cause}"
+        self.note("move", f"Moved {text}")
+        return f"moved {text}"
 
     def note_failover(self, shard: int) -> None:
         self.note("failover", f"Shard {shard} failed over to its backup")
@@ -127,6 +136,7 @@ class Journal:
             self._latencies,
             self._refused,
             url if now - seen < WATCHED_SECONDS else None,
+            moves=[replace(move, age=now - when) for when, move in self._moves],
         )
 
     def _refusal(self, client: reports.SessionReport, count: int) -> None:

@@ -17,10 +17,10 @@ from aps.protocol import messages as m
 from aps.protocol.job import index_of
 from aps.protocol.reports import JobReport
 from aps.serverside.backup.ops import Decided, Standing
+from aps.serverside.contacts import HERE, Contacts
 from aps.serverside.event_log import EventLog
 from aps.serverside.journal import Journal
 from aps.serverside.moves.balancer import Balancer
-from aps.serverside.moves.contacts import HERE, Contacts
 from aps.serverside.moves.losses import Losses
 from aps.serverside.moves.pool import Pool
 from aps.serverside.replica import Replica
@@ -140,14 +140,14 @@ class Leader:
 
     def survey(self, survey: m.Survey) -> JobReport:
         report = self._journal.read(self.lead, survey)
-        return replace(report, shares=self._pool.report(), moves=self._balancer.report())
+        return replace(report, shares=self._pool.report())
 
     def applied(self, number: int, event: m.Event) -> None:
         self._log.append(number, event)
         self._journal.on_event(event)
         if isinstance(event, m.Moved):
-            members = list(zip(event.job, self._pool.members(), strict=True))[1:]
-            self._log.regroup(event, {s.instance: k.stream if k else None for s, k in members})
+            followers = self._pool.members()[1:]
+            self._log.regroup(event, {s.instance: k.stream if k else None for s, k in followers})
         elif isinstance(event, m.Saved) and event.error:
             log.warning("%s", event.error)
         elif isinstance(event, m.Saved) and event.final and event.checkpoint > self._last_said:
@@ -190,9 +190,8 @@ class Leader:
     def _note_vitals(self, stream: Stream | None, report: m.Following) -> None:
         """A job that never moves runs neither of these tasks."""
         self._pool.hear(stream, report)
-        if not self._tasks and (
-            report.claim.generation or (report.vitals and report.vitals.leaving)
-        ):
+        unsettled = report.claim.generation != 0 or (report.vitals and report.vitals.leaving)
+        if unsettled and not self._tasks:
             self._tasks.start(self._balancer.run())
             self._tasks.start(self._losses.run())
 

@@ -16,13 +16,13 @@ from aps.protocol.reports import Saving
 from aps.serverside.backup.feed import Feed
 from aps.serverside.backup.ops import Standing
 from aps.serverside.connections import Connections, ControlConnection
+from aps.serverside.contacts import HERE
 from aps.serverside.job_shard import JobShard, Parts
-from aps.serverside.lobby import Lobby
 from aps.serverside.metrics import Metrics
-from aps.serverside.moves.contacts import HERE
-from aps.serverside.moves.vitals import VitalSigns
+from aps.serverside.moves.vitals import Reporter
 from aps.serverside.requests import founding
 from aps.serverside.requests.tables import Answer
+from aps.serverside.reservations import Reservations
 from aps.serverside.settings import Settings
 from aps.store.store import Store
 from aps.transport.stream import Stream
@@ -39,17 +39,14 @@ class Primary:
     """
 
     def __init__(self, store: Store, settings: Settings, standing: Standing) -> None:
-        self.instance, self.epoch, self._unbound = (
-            standing.instance,
-            standing.epoch,
-            standing.afresh(),
-        )
+        self.instance, self.epoch = standing.instance, standing.epoch
+        self._unbound = standing.afresh()
         self.connections = Connections(settings.evict_after, self._hear, self._note_presence)
         self.feed = Feed(store, self.standing, self.connections.release, settings.on_change)
-        self.metrics, self.vitals = Metrics(store), VitalSigns(store, settings)
+        self.metrics, self.vitals = Metrics(store), Reporter(store, settings)
         self._store, self._settings = store, settings
         self._tasks, self._binding = Tasks(settings.on_fault), asyncio.Lock()
-        self._lobby = Lobby(settings.evict_after, launched=settings.launched)
+        self._reservations = Reservations(settings.evict_after, launched=settings.launched)
         self._founders: m.Servers = ()  # and `_loss` too, for the client that begins a job
         self._loss = ""
         self._lead_address = str((settings.offer and settings.offer.lead) or HERE)
@@ -165,8 +162,8 @@ class Primary:
             self.shard.tick(seconds)
         self.feed.tick(seconds)
         self.connections.tick(seconds)
-        self._lobby.tick(seconds)
-        self.vitals.gauge.tick()
+        self._reservations.tick(seconds)
+        self.vitals.link_meter.tick()
 
     def close(self) -> None:
         self._leave_job()
@@ -203,10 +200,8 @@ class Primary:
     def _on_loss(self, fate: str) -> None:
         founders = tuple(server for server in self.job if server.kind == "founder")
         self._go_back(f"{fate}, so the job goes back to its last checkpoint without it")
-        self._founders, self._loss = (
-            founders,
-            f"{fate}, so the writes after that checkpoint are lost",
-        )
+        self._founders = founders
+        self._loss = f"{fate}, so the writes after that checkpoint are lost"
 
     def _go_back(self, news: str) -> None:
         log.warning("%s", news)
@@ -274,13 +269,15 @@ class Primary:
             case m.Drain():
                 self._settings.on_drain(partial(self.connections.send, session, number))
                 return None
-            case m.Ballast():
-                return m.Ballast(bytes(body.wanted))
+            case m.Filler():
+                return m.Filler(bytes(body.wanted))
             case m.Introduce():
                 self._founders = body.founders
                 return m.Done()
             case m.Reserve():
-                return self._lobby.reserve(session, body, self.shard.ranks if self.shard else ())
+                return self._reservations.reserve(
+                    session, body, self.shard.ranks if self.shard else ()
+                )
             case m.Bind():
                 return self._bind(body)
             case m.Reset():

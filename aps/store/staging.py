@@ -9,8 +9,8 @@ from aps.kernels.base import Slot
 from aps.protocol import messages as m
 from aps.store import image
 from aps.store.accumulator import Tally
+from aps.store.cutover import Cutover, Outline, TableProgress
 from aps.store.fence import Assignments
-from aps.store.handover import Handover, Outline, TableProgress
 from aps.store.rows import RowShard
 from aps.store.store import Needs, Store
 from aps.store.table import Table
@@ -91,6 +91,7 @@ class Staging:
         store, self._outlines[outline.id] = self.store, outline
         if earlier := store.tables.get(outline.id):
             store.used -= earlier.memory
+            earlier.shard.rules = ()  # or new ones would zero step counts that are already theirs
         table = image.revive(
             store, outline.id, outline.description, earlier.shard if earlier else None
         )
@@ -107,16 +108,16 @@ class Staging:
         else:
             self._put_dense(table, piece)
 
-    def finish(self, handover: Handover) -> None:
+    def finish(self, cutover: Cutover) -> None:
         store, self.ready = self.store, True
         if self.leaving:
             return
-        store.sessions, store.rosters = dict(handover.sessions), dict(handover.rosters)
-        store.defaults = dict(handover.defaults)
-        store.tables = {outline.id: store.table(outline.id) for outline in handover.tables}
+        store.sessions, store.rosters = dict(cutover.sessions), dict(cutover.rosters)
+        store.defaults = dict(cutover.defaults)
+        store.tables = {outline.id: store.table(outline.id) for outline in cutover.tables}
         for table in store.tables.values():
             if table.shard.blocks:
-                self._finish(table, handover.progress[table.id])
+                self._finish(table, cutover.progress[table.id])
 
     def _put_dense(self, table: Table, piece: DensePiece) -> None:
         shard = table.shard

@@ -9,7 +9,7 @@ from aps.base.access import Access
 from aps.base.address import Place
 from aps.base.errors import ApsError, ProtocolError, StoppedError
 from aps.protocol import frames
-from aps.protocol.messages import Ballast, Heartbeat, Hello, Message, Refusal, Stopped
+from aps.protocol.messages import Filler, Heartbeat, Hello, Message, Refusal, Stopped
 from aps.transport.lasting import Lasting
 from aps.transport.stream import Stream
 
@@ -67,7 +67,7 @@ class Channel(Lasting):
         """Until `welcome` is a new one."""
         if self.stream:
             self.stream.fail(ConnectionResetError())
-        await self.ask(Ballast())
+        await self.ask(Filler())
 
     def close(self, error: ApsError) -> None:
         super().close(error)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import aps
-from aps.base.processes import python
+from aps.base.processes import GRACE_SECONDS, python
 from tests.support.jobs import MOMENT, eventually, ones, zeros
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -176,3 +176,16 @@ async def test_a_cluster_grows_and_shrinks(tmp_path):
     with aps.LocalCluster(checkpoint_dir=tmp_path) as cluster:
         async with aps.Client(param, address=cluster.address, readonly=True):
             assert set(param) == {2}
+
+
+@pytest.mark.long
+async def test_one_of_a_commands_servers_is_drained_and_the_rest_stay(serve, family):
+    job = await serve()
+    both = family.spawn(python("aps", "serve", "--processes=2"), **PIPES)
+    kept, drained = both.stdout.readline().split()[-1].split(",")
+    [ps] = await job.crew(1, 9, address=[job.address, kept, drained], optimizer=aps.Add())
+    assert (await asyncio.to_thread(command, "drain", drained)).returncode == 0
+    with pytest.raises(subprocess.TimeoutExpired):  # it gives a job that is stopping that long
+        await asyncio.to_thread(both.wait, GRACE_SECONDS + 1)
+    await ps.step()
+    assert set(ps.param) == {1}

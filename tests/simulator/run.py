@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from aps.base import limits, runtime
 from aps.kernels import base, cpu
-from aps.serverside.moves import gauge
+from aps.serverside.moves import link_meter
 from tests.simulator.ledger import WRITES, Violation
 from tests.simulator.workloads import BLOCKS
 from tests.simulator.world import World
@@ -47,8 +47,8 @@ def prepare():
     cpu.CpuBackend._compile = lambda backend, variant: compile_once(variant)
     base.Codec, base.Noise = functools.cache(base.Codec), functools.cache(base.Noise)
     # A bucket is then one of the ledger's blocks, and a probe is short.
-    limits.BUCKETS, gauge.BALLAST, gauge.LANES = BLOCKS, 512, 1
-    gauge.WINDOW, gauge.PROBE_SECONDS = 0.02, (0.03, 0.1)
+    limits.BUCKETS, link_meter.FILLER, link_meter.LANES = BLOCKS, 512, 1
+    link_meter.WINDOW, link_meter.PROBE_SECONDS = 0.02, (0.03, 0.1)
     log = logging.getLogger("aps")
     log.addHandler(Log())
     log.propagate = False

@@ -13,7 +13,7 @@ from aps.control import image as control
 from aps.protocol import messages as m
 from aps.protocol.reports import Saving
 from aps.spec.placement import Placement
-from aps.store import handover
+from aps.store import cutover
 from aps.store.image import TableImage
 from aps.store.staging import Piece
 
@@ -113,13 +113,13 @@ class Stage(Struct, frozen=True, tag=True):
 
 
 class Outlines(Struct, frozen=True, tag=True):
-    outlines: list[handover.Outline]
+    outlines: list[cutover.Outline]
 
 
 class Ready(Struct, frozen=True, tag=True):
     """The staging store has every piece."""
 
-    last: handover.Handover
+    last: cutover.Cutover
 
 
 class Unstage(Struct, frozen=True, tag=True):

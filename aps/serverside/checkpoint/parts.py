@@ -16,7 +16,7 @@ from aps.protocol import messages as m
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.checkpoint.shardfile import CHUNK, FileWriter
-from aps.serverside.moves.contacts import Contacts
+from aps.serverside.contacts import Contacts
 
 
 class LocalFile:

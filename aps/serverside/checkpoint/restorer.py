@@ -15,7 +15,7 @@ from aps.protocol import messages as m
 from aps.serverside.checkpoint import manifest, parts
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.checkpoint.shardfile import FileReader
-from aps.serverside.moves.contacts import Contacts
+from aps.serverside.contacts import Contacts
 from aps.serverside.settings import Settings
 from aps.shards import Shard
 from aps.spec.placement import Homes, Placement

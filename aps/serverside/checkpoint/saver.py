@@ -22,7 +22,7 @@ from aps.serverside.checkpoint import shardfile
 from aps.serverside.checkpoint.folder import Folder
 from aps.serverside.checkpoint.manifest import Manifest
 from aps.serverside.checkpoint.parts import LocalFile, RemoteFile, write_part
-from aps.serverside.moves.contacts import Contacts
+from aps.serverside.contacts import Contacts
 from aps.serverside.overflow import Overflows
 from aps.serverside.replica import Replica
 from aps.store.cut import ShardCut

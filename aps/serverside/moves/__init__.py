@@ -1,6 +1,6 @@
 """Changing which server holds what, while the job runs.
 
-Every server tells the lead its `vitals`, with what its `gauge` says of its link. The lead keeps
+Every server tells the lead its `vitals`, with what its `link_meter` says. The lead keeps
 those in a `pool`. Its `balancer` acts on its `plans`, and its `mover` takes the servers through
 these steps:
 
@@ -12,6 +12,6 @@ these steps:
 6. The lead's `Moved` event has every server swap its shards for the new ones.
 
 Until step 6 the old shards are whole, so any fault before it leaves the old placement. A server's
-part is in `receiver` and `source`, and `contacts` carries the requests. `losses` is how the lead
-notices that a server has vanished.
+part is in `receiver` and `source`. The lead has `links` measured, sees to a lent server's
+`protection`, and watches for `losses`.
 """

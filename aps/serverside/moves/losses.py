@@ -8,11 +8,10 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from aps.base.address import Place
 from aps.base.errors import ApsError
 from aps.base.loops import everyone, ticks
 from aps.protocol import messages as m
-from aps.serverside.moves.contacts import place_of
+from aps.serverside.contacts import place_of
 from aps.serverside.moves.pool import Candidate, Pool
 from aps.serverside.replica import Replica
 from aps.serverside.settings import Settings
@@ -49,9 +48,10 @@ class Losses:
         async for passed in ticks(PERIOD):
             if not self._store.placement.generation:
                 continue
-            job, waited = self._standing.job, passed * self._has_clients()
-            members = zip(job, self._pool.members(), strict=True)
-            absent = [(server, known) for server, known in members if not (known and known.present)]
+            job, waited = self._standing.job, passed if self._has_clients() else 0
+            absent = [
+                (s, known) for s, known in self._pool.members() if not (known and known.present)
+            ]
             self._waited = {s.instance: self._waited.get(s.instance, 0) + waited for s, _ in absent}
             fates = await everyone(self._fate(server, known) for server, known in absent)
             if (fate := next(filter(None, fates), None)) and self._standing.job is job:
@@ -68,24 +68,23 @@ class Losses:
         """What has become of it, if that is the end of its share."""
         peers, name = self._settings.peers, f"server {server.address}"
         backed_up = known.vitals.backed_up if known else self._settings.replicated
-        founder, answer = (
-            server.kind == "founder",
-            await self._ask(place_of(server, self._settings)),
-        )
-        replaced = isinstance(answer, m.Welcome) and answer.instance != server.instance
-        if founder and isinstance(answer, m.Welcome) and replaced and not answer.standby:
-            alive = peers and await peers.may_be_alive(server.instance)
-            return None if alive else f"{name} has restarted"
-        if not founder and (replaced or answer is ConnectionRefusedError) and not backed_up:
+        founder = server.kind == "founder"
+        try:
+            async with asyncio.timeout(2 * PERIOD):
+                welcome = await greet(
+                    place_of(server, self._settings).now[0], self._settings.access
+                )
+        except (OSError, ApsError) as error:
+            gone, replaced = isinstance(error, ConnectionRefusedError), False
+        else:
+            gone = welcome.instance != server.instance
+            replaced = gone and not welcome.standby
+        if founder:
+            restarted = replaced and not (peers and await peers.may_be_alive(server.instance))
+            return f"{name} has restarted" if restarted else None
+        if gone and not backed_up:
             return f"{name} has vanished"
         patience = max(self._settings.evict_after / 2, LEAST_PATIENCE)
         patience *= FAILOVER_PATIENCE if backed_up else 1
-        overdue = not founder and self._waited[server.instance] > patience
+        overdue = self._waited[server.instance] > patience
         return f"{name} has been silent for {patience:g} s" if overdue else None
-
-    async def _ask(self, place: Place) -> m.Welcome | type[Exception]:
-        try:
-            async with asyncio.timeout(PERIOD * 2):
-                return await greet(place.now[0], self._settings.access)
-        except (OSError, ApsError) as error:
-            return type(error)

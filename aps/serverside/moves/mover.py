@@ -8,11 +8,10 @@ from aps.base.errors import UnavailableError
 from aps.base.loops import everyone, ticks
 from aps.control.moves import Moves
 from aps.protocol import messages as m
-from aps.serverside.moves.contacts import Contacts
-from aps.serverside.moves.receiver import decode
+from aps.serverside.contacts import Contacts
 from aps.serverside.replica import Replica
-from aps.store import handover
-from aps.store.handover import Handover, TableProgress
+from aps.store import cutover
+from aps.store.cutover import Cutover, TableProgress, decode
 
 LAPS = 8  # over the rows at most, before writes are held for whatever has changed since
 SHORT_LAP = 0.1  # seconds
@@ -46,10 +45,10 @@ class Mover:
         move, began, store = self._move, runtime.now(), self._replica.store
         everybody = list({s.instance: s for s in (*move.old_job, *move.new_job)}.values())
         try:
-            await self._ask(everybody, m.Stage(move, m.encode(handover.outlines(store))), m.Copied)
+            await self._ask(everybody, m.Stage(move, m.encode(cutover.outlines(store))), m.Copied)
             await self._copy_rows()
             held = await self._freeze()
-            finish = m.Finish(move.id, m.encode(await self._handover()))
+            finish = m.Finish(move.id, m.encode(await self._cutover()))
             copied = await self._ask(everybody, finish, m.Copied)
             await everyone(map(self._contacts.greet, move.new_job))  # one may have died since
         except Exception:
@@ -83,13 +82,13 @@ class Mover:
         self._carry_out()
         return began
 
-    async def _handover(self) -> Handover:
+    async def _cutover(self) -> Cutover:
         answers = await self._ask(self._move.old_job, m.Progress(self._move.id), m.Progress)
         shards = [decode(answer.tables, dict[int, TableProgress]) for answer in answers]
         store, standing = self._replica.store, self._replica.standing
-        return Handover(
-            tables=handover.outlines(store),
-            progress=handover.merged(shards),
+        return Cutover(
+            tables=cutover.outlines(store),
+            progress=cutover.merged(shards),
             sessions=store.sessions,
             rosters=store.rosters,
             defaults=store.defaults,

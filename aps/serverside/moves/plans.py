@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from aps.base.errors import LimitError
@@ -26,8 +27,9 @@ def propose(
     members: Sequence[Candidate],
     outsiders: Sequence[Candidate],
     workers: Counter[str],
+    size: int,
 ) -> Proposal | None:
-    """`outsiders` may be given a share, and `workers` are counted by machine.
+    """`outsiders` may be given a share, `workers` are counted by machine, and `size` is in bytes.
 
     Raises if the members that are leaving can't be spared.
     """
@@ -35,7 +37,6 @@ def propose(
     staying = [(n, member) for n, member in enumerate(members) if not member.leaving]
     origins = [*(n for n, _ in staying), *[None] * len(outsiders)]
     candidates = [*(member for _, member in staying), *outsiders]
-    size = sum(member.vitals.used for member in members)
     if (missing := size - sum(each.vitals.memory for each in candidates)) > 0 and leaving:
         raise LimitError(
             f"the other servers lack {missing:,} bytes for its share; add a server, or give them a "
@@ -54,7 +55,7 @@ def propose(
         cause = f"{_names(leaving)} drained"
     elif any(each.new for each in gaining) and (saving > -0.01 or not lent):
         cause = f"{_names(gaining)} joined"
-    elif any(map(_is_relieved, candidates, now, shares)):
+    elif any(map(partial(_is_relieved, size), candidates, now, shares)):
         cause = "a server's memory was nearly full"
     elif lent and is_worth_it(saving, _busiest(candidates), _cost(candidates, now, shares, size)):
         cause = f"that makes a step's transfers {saving:.0%} shorter"
@@ -76,7 +77,7 @@ def _holders(candidates: Sequence[Candidate], size: int) -> list[Holder]:
     rooms = [each.vitals.memory / max(size, 1) for each in candidates]
     fill = min(max(FULL, 1 / sum(rooms)), 1)
     return [
-        Holder(c.vitals.machine, room * fill * c.fit)
+        Holder(c.vitals.machine, room * fill * c.margin)
         for c, room in zip(candidates, rooms, strict=True)
     ]
 
@@ -96,8 +97,8 @@ def _saving(
     return (before - after) / max(before, after) if before or after else 0.0
 
 
-def _is_relieved(candidate: Candidate, now: float, then: float) -> bool:
-    nearly_full = candidate.vitals.used > (1 + FULL) / 2 * candidate.vitals.memory
+def _is_relieved(size: int, candidate: Candidate, now: float, then: float) -> bool:
+    nearly_full = now * size > (1 + FULL) / 2 * candidate.vitals.memory
     return nearly_full and then < 0.97 * now
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from aps.base import limits, runtime
+from aps.base.errors import ApsError
 from aps.protocol import messages as m
 from aps.protocol.job import index_of
 from aps.protocol.reports import ShareReport
@@ -23,11 +26,12 @@ class Candidate:
     silence: float = 0.0
     dialled: bool = False  # the lead has reached it
     new: bool = True  # it has never had a share
-    why: str = ""  # it has none, or can't be drained
-    unfit_until: float = 0.0
+    why: str = ""  # it has none
     failures: int = 0
-    fit: float = 1.0  # lowered when its share proves larger than planned, since keys move whole
-    refused: int = 0  # its wish to be drained
+    aside_until: float = 0.0
+    margin: float = 1.0  # lowered when its share proves larger than planned, since keys move whole
+    wished: float = 0.0  # when it began to ask to be drained
+    refusal: tuple[int, m.Refusal] | None = None  # with the wish that it answers
 
     @property
     def server(self) -> m.ServerId:
@@ -39,12 +43,19 @@ class Candidate:
 
     @property
     def leaving(self) -> bool:
-        return self.vitals.leaving not in (0, self.refused)
+        return bool(self.vitals.leaving and not self.refused)
+
+    @property
+    def refused(self) -> m.Refusal | None:
+        return self.refusal[1] if self.refusal and self.refusal[0] == self.vitals.leaving else None
+
+    def is_due(self) -> bool:
+        return self.present and runtime.now() >= self.aside_until
 
     def set_aside(self, why: str) -> None:
         """For twice as long each time."""
         self.why, self.failures, self.dialled = why, self.failures + 1, False
-        self.unfit_until = runtime.now() + min(2**self.failures, 300)
+        self.aside_until = runtime.now() + min(2**self.failures, 300)
 
 
 class Pool:
@@ -58,34 +69,44 @@ class Pool:
         self.move = 0  # that is under way
         self._store, self._standing = replica.store, replica.standing
 
-    def members(self) -> list[Candidate | None]:
-        """In the job's order."""
-        return [self.candidates.get(server.instance) for server in self._standing.job]
+    def members(self) -> list[tuple[m.ServerId, Candidate | None]]:
+        """In the job's order, and under the job's names for them."""
+        return [(server, self.candidates.get(server.instance)) for server in self._standing.job]
+
+    def leavers(self) -> list[Candidate]:
+        return [each for _, each in self.members() if each and each.leaving]
+
+    def refuse_drains(self, error: ApsError, patience: float = 0) -> None:
+        """Those that were asked for at least `patience` seconds ago."""
+        for each in self.leavers():
+            if runtime.now() >= each.wished + patience:
+                each.refusal = each.vitals.leaving, m.Refusal.of(error)
 
     def outsiders(self) -> Iterator[Candidate]:
         members = {server.instance for server in self._standing.job}
         return (each for instance, each in self.candidates.items() if instance not in members)
 
     def hear(self, stream: Stream | None, report: m.Following) -> None:
-        known = self.candidates.get(report.instance)
-        if report.vitals and not known:
+        if not (vitals := report.vitals):
+            return
+        if not (known := self.candidates.get(report.instance)):
             limits.at_most(len(self.candidates) + 1, limits.SERVERS, "servers", "lend fewer")
-            known = self.candidates[report.instance] = Candidate(
-                report.vitals, stream, runtime.now()
-            )
-        if report.vitals and known and report.epoch >= known.epoch:
-            known.vitals, known.stream, known.epoch = report.vitals, stream, report.epoch
+            known = self.candidates[report.instance] = Candidate(vitals, stream, runtime.now())
+        if report.epoch >= known.epoch:
+            if not vitals.leaving or vitals.leaving != known.vitals.leaving:
+                known.wished = runtime.now()
+            known.vitals, known.stream, known.epoch = vitals, stream, report.epoch
             known.silence = 0.0
 
     def verdict(self, report: m.Following) -> m.Verdict | None:
         member = index_of(self._standing.job, report.instance) is not None
-        over = report.claim.move not in (0, self.move)
-        known = self.candidates.get(report.instance)
-        refused = known.refused if known and known.refused == known.vitals.leaving else 0
-        if member and not (over or refused):
-            return None
-        why = known.why if known and (refused or report.claim.generation == m.OUTSIDE) else ""
-        return m.Verdict(report.claim, member, over, why, refused)
+        over, known = report.claim.move not in (0, self.move), self.candidates.get(report.instance)
+        verdict = m.Verdict(report.claim, member, over)
+        if member and known and known.refused:
+            return replace(verdict, refusal=known.refusal)
+        if known and not member and report.claim.generation == m.OUTSIDE:
+            return replace(verdict, why=known.why)
+        return verdict if over or not member else None
 
     def tick(self, seconds: float) -> None:
         for candidate in self.candidates.values():

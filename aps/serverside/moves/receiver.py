@@ -3,29 +3,25 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
-from aps.base.errors import ApsError, ProtocolError, UnavailableError
-from aps.base.loops import everyone
+from aps.base.errors import ProtocolError, UnavailableError
+from aps.base.loops import everyone, ticks
 from aps.protocol import messages as m
 from aps.serverside.backup import ops
 from aps.serverside.checkpoint.restorer import caught_up
+from aps.serverside.contacts import PATIENCE, Contacts
 from aps.serverside.moves import source
-from aps.serverside.moves.contacts import Contacts
 from aps.serverside.replica import Replica, compile_off_loop
-from aps.store import handover
-from aps.store.handover import Handover, Outline
-from aps.store.staging import DensePiece, Piece, RowPiece, Staging
+from aps.store import cutover
+from aps.store.cutover import Cutover, Outline, decode
+from aps.store.staging import Piece, Staging
 from aps.transport.gate import Gate
 
 ASKED = m.Stage | m.CopyRows | m.Progress | m.Finish | m.Fetch
 LANES = 4  # fetches in flight to each source
 OUTLINES_AT_ONCE = 256  # between two turns of the loop
-
-T = TypeVar("T")
 
 
 class Receiver:
@@ -60,7 +56,7 @@ class Receiver:
                 case m.Progress():
                     return await self._progress(body.move)
                 case m.Finish():
-                    await self._finish(self._staging(body.move), decode(body.handover, Handover))
+                    await self._finish(self._staging(body.move), decode(body.cutover, Cutover))
         return m.Copied(self._bytes)
 
     def _staging(self, move: int) -> Staging:
@@ -90,11 +86,13 @@ class Receiver:
             await self._apply(staging, op)
 
     async def _progress(self, move: int) -> m.Progress:
+        waited, pauses = 0.0, ticks(0.001)
         while self._staging(move) and self._store.frozen != move:
-            await asyncio.sleep(0.001)
-        return m.Progress(move, m.encode(handover.progress_of(self._store)))
+            if (waited := waited + await anext(pauses)) > PATIENCE:
+                raise UnavailableError("it doesn't hear the lead's events")
+        return m.Progress(move, m.encode(cutover.progress_of(self._store)))
 
-    async def _finish(self, staging: Staging, last: Handover) -> None:
+    async def _finish(self, staging: Staging, last: Cutover) -> None:
         if not staging.ready:
             await self._outline(staging, last.tables)
             await self._copy(staging, dense=True)
@@ -127,11 +125,7 @@ class Receiver:
                 piece, reached, clock = await self._read(fetch)
             else:
                 answer = await contacts.ask(server, fetch, m.Fetched)
-                piece = (
-                    decode(answer.piece, RowPiece)
-                    if answer.clock
-                    else decode(answer.piece, DensePiece)
-                )
+                piece = decode(answer.piece, Piece)
                 reached, clock = answer.reached, answer.clock
                 self._bytes += sum(map(len, piece.arrays.values()))
             if piece.arrays:
@@ -162,10 +156,3 @@ def _fetches(staging: Staging, origin: int, *, dense: bool) -> Iterator[m.Fetch]
             for start, stop in layout.blocks(theirs):
                 if (first := max(start, ours.offset)) < (last := min(stop, sum(ours))):
                     yield m.Fetch(move.id, table.id, first, last)
-
-
-def decode(payload: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.msgpack.decode(payload, type=kind)
-    except (ValueError, RecursionError, ApsError) as error:
-        raise ProtocolError(f"a move's message is malformed: {error}") from None

@@ -58,11 +58,8 @@ def _wanted(
     shard: RowShard, changes: Changes, asked: m.Fetch, placement: Placement
 ) -> tuple[Rows, int]:
     """It looks at a longer stretch each time, since few rows may have changed."""
-    start, stop, since = (
-        asked.start,
-        min(asked.stop, shard.counts.size),
-        asked.since % 2**STAMP_BITS,
-    )
+    start, stop = asked.start, min(asked.stop, shard.counts.size)
+    since = asked.since % 2**STAMP_BITS
     found, most = [np.empty(0, np.int64)], shard.layout.rows_per_block
     stretch = most
     while start < stop and sum(map(len, found)) < most:
@@ -70,10 +67,9 @@ def _wanted(
         changed = start + np.flatnonzero(changes.stamps[start:end] >= since)
         found.append(changed[placement.locate(shard.ids(changed))[0] == asked.server])
         start, stretch = end, 2 * stretch
-    rows = np.concatenate(found)
-    return rows[:most], int(
-        rows[most]
-    ) if rows.size > most else start if start < stop else asked.stop
+    if (rows := np.concatenate(found)).size > most:
+        return rows[:most], int(rows[most])
+    return rows, start if start < stop else asked.stop
 
 
 def _copy(lend: Lender) -> "asyncio.Future[memoryview]":

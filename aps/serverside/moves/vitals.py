@@ -4,25 +4,24 @@ import asyncio
 import logging
 
 from aps.base import runtime
-from aps.base.errors import LimitError
 from aps.protocol import messages as m
 from aps.serverside.backup.ops import Standing
-from aps.serverside.moves.gauge import Gauge
+from aps.serverside.moves.link_meter import LinkMeter
 from aps.serverside.settings import Settings
 from aps.store.store import Store
 
 log = logging.getLogger("aps")
 
 
-class VitalSigns:
+class Reporter:
     """A `Primary` has one, which outlasts its shares. Each of its reports to the lead reads it."""
 
     def __init__(self, store: Store, settings: Settings) -> None:
-        self.gauge = Gauge()
+        self.link_meter = LinkMeter()
         self.leaving = 0  # its wish to be drained
         self._store, self._settings = store, settings
         self._machine = runtime.current().machine()
-        self._refusal: str | None = None
+        self._refusal: m.Refusal | None = None
         self._said = ""
 
     def read(self, standing: Standing, *, backed_up: bool) -> m.Vitals:
@@ -32,17 +31,16 @@ class VitalSigns:
             server=m.ServerId(standing.instance, *names, standing.kind, standing.slot),
             machine=self._machine,
             memory=store.max_memory,
-            used=store.used,
-            link=self.gauge.link,
+            link=self.link_meter.link,
             backed_up=backed_up,
             leaving=self.leaving,
             ranks=settings.offer.ranks if settings.offer else (),
         )
 
     def hear(self, verdict: m.Verdict) -> None:
-        if verdict.refused and verdict.refused == self.leaving:
-            self.leaving, self._refusal = 0, verdict.why
-        elif verdict.why and not (verdict.refused or self.leaving):
+        if verdict.refusal and verdict.refusal[0] == self.leaving:
+            self.leaving, self._refusal = 0, verdict.refusal[1]
+        elif verdict.why and not self.leaving:
             self.say(f"this server has no share, since {verdict.why}")
 
     def say(self, text: str) -> None:
@@ -55,6 +53,6 @@ class VitalSigns:
         """Call it again and again. It raises if the lead has refused."""
         if refusal := self._refusal:
             self._refusal = None
-            raise LimitError(f"it can't be drained, since {refusal}")
+            raise refusal.kind_of_error()(f"it can't be drained, since {refusal.text}")
         self.leaving = self.leaving or runtime.current().random_id() | 1
         await asyncio.sleep(0.01)

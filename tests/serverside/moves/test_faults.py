@@ -32,7 +32,7 @@ async def why(job):
 async def test_a_newcomer_that_dies_in_its_move_leaves_the_old_placement(
     serve, monkeypatch, step, after
 ):
-    monkeypatch.setattr("aps.serverside.moves.contacts.PATIENCE", 0.5)
+    monkeypatch.setattr("aps.serverside.contacts.PATIENCE", 0.5)
     job = await serve(2)
     [ps] = await job.crew(1, 3 * BLOCK, optimizer=aps.Add())
     halt = Halt(monkeypatch, step, after=after)
@@ -62,8 +62,19 @@ async def test_a_share_that_whole_keys_would_overshoot_is_made_smaller(serve):
     assert 0 < added.store.used <= 110
 
 
+async def test_a_drain_that_waits_for_a_dead_server_is_refused(serve, monkeypatch):
+    monkeypatch.setattr("aps.serverside.moves.balancer.DRAIN_SECONDS", 0.2)
+    job = await serve(2)
+    await job.crew(1, 4)
+    await (dead := await add(job)).crash()
+    with pytest.raises(aps.UnavailableError, match=f"server {dead.address} doesn't answer"):
+        await drain(job.servers[1])
+
+
 async def test_the_lead_is_not_drained_without_a_backup(serve):
     job = await serve(2)
+    with pytest.raises(aps.UsageError, match="has yet to begin"):
+        await drain(job.servers[0])
     await job.crew(1, 4)
     with pytest.raises(aps.UsageError, match="has no backup to hand over to"):
         await drain(job.servers[0])
@@ -79,7 +90,7 @@ async def test_a_lent_server_gets_no_share_of_a_job_that_it_could_lose(serve, ca
 
 
 async def test_a_server_that_cannot_be_dialled_is_told_so(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("aps.serverside.moves.contacts.PATIENCE", 0.3)
+    monkeypatch.setattr("aps.serverside.contacts.PATIENCE", 0.3)
     job = await serve(checkpoint_dir=tmp_path)
     [ps] = await job.crew(1, 4, optimizer=aps.Add())
     await offer(job, "lent", advertise=f"127.0.0.1:{free_port()}")

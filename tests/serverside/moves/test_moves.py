@@ -193,6 +193,19 @@ async def test_rows_that_change_while_they_are_copied(serve, device, monkeypatch
     assert 1 < moves[0].bytes / (count * 16 * 4 * 3 / 3) < 1.5  # a third, and those that changed
 
 
+async def test_rows_keep_their_step_counts_if_their_rule_changes_in_a_move(serve, monkeypatch):
+    job = await serve()
+    store = await job.store(optimizer=aps.Assign())
+    await store.init_rows("t", (50, 2))
+    halt = Halt(monkeypatch, m.CopyRows)
+    added, _ = await offer(job), await halt.reached()
+    await store.set_optimizer(aps.Adam())
+    await store.push("t", ones((50, 2)), rows=range(50))
+    halt.go()
+    await eventually(lambda: added.store.index > 0)
+    assert set(added.store.table(1).shard.counts) == {1}
+
+
 async def test_small_keys_follow_the_shares(serve):
     job = await serve()
     store = await job.store()

@@ -48,14 +48,12 @@ class Contacts:
 
     async def greet(self, server: m.ServerId) -> None:
         """Raises unless the server can be dialled."""
-        await self.ask(server, m.Ballast(), m.Ballast)
+        await self.ask(server, m.Filler(), m.Filler)
 
     def _channel(self, server: m.ServerId) -> Channel:
         if server.instance not in self._channels:
-            place, session = (
-                place_of(server, self._settings, self._lead),
-                runtime.current().random_id(),
-            )
+            place = place_of(server, self._settings, self._lead)
+            session = runtime.current().random_id()
             channel = Channel(place, self._settings.access, session, PATIENCE)
             self._channels[server.instance] = channel, channel.open_soon(server.instance)
         return self._channels[server.instance][0]

@@ -1,15 +1,17 @@
 """What a move carries apart from arrays: what each table is, and where its writes and rounds are.
 
 At a move's cut every write is whole, so a table's shards agree on all that matters. The lead merges
-their reports into one `Handover`, and every new shard starts from that.
+their reports into one `Cutover`, and every new shard starts from that.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aps.base.errors import UnavailableError
+from aps.base.errors import ApsError, ProtocolError, UnavailableError
 from aps.protocol import messages as m
 from aps.protocol.states import is_torn, least_steps
 from aps.store import accumulator, elastic, image
@@ -33,12 +35,6 @@ class Outline(Struct, frozen=True):
         description = replace(image.describe(table), steps=None)
         return cls(table.id, description, list(table.equipment), list(table.shard.arrays))
 
-    def bytes_for(self, size: int) -> int:
-        """The memory that a shard of that many elements takes."""
-        table = self.description.table
-        sums = table.mode.gathers or any(equip.use == "average" for equip in self.equipment)
-        return footprint(table.layout, size, len(self.arrays) + sums)
-
     def needs(self, store: Store) -> Needs:
         layout = self.description.table.layout
         needs = image.needs_of(store, self.description, 0)
@@ -48,7 +44,9 @@ class Outline(Struct, frozen=True):
                 needs.variants.add(elastic.variant(layout))
             elif equip.use == "average":
                 needs.variants.update(accumulator.variants(layout))
-        needs.memory = self.bytes_for(store.part(layout, self.description.home).size)
+        size = store.part(layout, self.description.home).size
+        sums = _has_sums(self.description.table, self.equipment)
+        needs.memory = footprint(layout, size, len(self.arrays) + sums)
         return needs
 
 
@@ -67,7 +65,7 @@ class TableProgress(Struct, frozen=True):
         return cls(table.state(), list(table.cursors.values()), rounds, gathering, leading)
 
 
-class Handover(Struct, frozen=True, kw_only=True):
+class Cutover(Struct, frozen=True, kw_only=True):
     tables: list[Outline]
     progress: dict[int, TableProgress]
     sessions: dict[int, bool]
@@ -80,6 +78,19 @@ class Handover(Struct, frozen=True, kw_only=True):
 
 def outlines(store: Store) -> list[Outline]:
     return [Outline.of(table) for table in store.tables.values() if not table.initialiser]
+
+
+def job_bytes(store: Store) -> int:
+    """The memory that the tables take on all servers together. Any one of them can tell."""
+    arrays = {
+        t: len(t.shard.state) + 1 + _has_sums(t.declaration, t.equipment)
+        for t in store.tables.values()
+    }
+    return sum(footprint(t.shard.layout, t.shard.layout.size, count) for t, count in arrays.items())
+
+
+def _has_sums(table: m.Declaration, equipment: list[m.Equip]) -> bool:
+    return table.mode.gathers or any(equip.use == "average" for equip in equipment)
 
 
 def progress_of(store: Store) -> dict[int, TableProgress]:
@@ -119,7 +130,8 @@ def _cursors(parts: list[TableProgress]) -> list[Cursor]:
     cursors = []
     for same in by_session.values():
         places = {(cursor.sequence, cursor.block) for cursor in same}
-        if places != {(same[0].sequence if len(same) == len(parts) else 1, 0)}:
+        places |= {(1, 0)} if len(same) < len(parts) else set()  # where it has never opened one
+        if len(places) > 1 or same[0].block:
             raise UnavailableError("a write has got past the cut")
         last = max(same, key=lambda cursor: cursor.refused.sequence if cursor.refused else 0)
         staleness = max(cursor.staleness for cursor in same)
@@ -142,3 +154,11 @@ def _furthest(shards: list[RoundsState]) -> RoundsState | None:
         short=all(shard.short for shard in shards),
         under_way=any(shard.under_way for shard in shards),
     )
+
+
+def decode(payload: bytes, kind: Any) -> Any:
+    """One of the store's structs, which a move's messages carry as bytes."""
+    try:
+        return msgspec.msgpack.decode(payload, type=kind)
+    except (ValueError, RecursionError, ApsError) as error:
+        raise ProtocolError(f"a move's message is malformed: {error}") from None

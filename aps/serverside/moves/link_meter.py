@@ -13,11 +13,11 @@ from typing import NamedTuple
 from aps.base import runtime
 from aps.base.loops import everyone
 from aps.protocol import messages as m
-from aps.serverside.moves.contacts import Contacts
+from aps.serverside.contacts import Contacts
 
 WINDOW = 0.2  # seconds that a rate must last, since a link allows short bursts above its own
 PROBE_SECONDS = 0.4, 2.0  # the least, and the most while the rate is still rising
-BALLAST, LANES = 128 * 1024, 4  # bytes in a message, and messages in flight each way
+FILLER, LANES = 128 * 1024, 4  # bytes in a message, and messages in flight each way
 USAGE_SECONDS = 3.0
 DOUBT_SECONDS = 30.0, 960.0  # of slow bursts before the first new probe, and before the last
 SLOW, IDLE = 0.6, 100_000  # a part of the rate; bytes per second
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     totals: dict[str, tuple[int, int]]  # received and sent, by interface
 
 
-class Gauge:
+class LinkMeter:
     """A primary has one, which costs nothing until the lead first asks it to `measure`."""
 
     def __init__(self) -> None:
@@ -76,10 +76,10 @@ class Gauge:
         return m.Measured(self.link)
 
     async def _fill(self, contacts: Contacts, peer: m.ServerId, sending: int) -> None:
-        request = m.Ballast(bytes(BALLAST)) if sending else m.Ballast(wanted=BALLAST)
+        request = m.Filler(bytes(FILLER)) if sending else m.Filler(wanted=FILLER)
         while True:
-            await contacts.ask(peer, request, m.Ballast)
-            self._ours[sending] += BALLAST
+            await contacts.ask(peer, request, m.Filler)
+            self._ours[sending] += FILLER
 
     async def _watch(self) -> tuple[str, tuple[float, float]]:
         """The interface that carried the probe, and its highest rates. Loopback has no counters."""
@@ -96,7 +96,7 @@ class Gauge:
                 break
         interface = max(peaks, key=lambda name: min(_rates(first, latest, name)))
         rates = peaks[interface]
-        return interface, _higher(rates, (BALLAST / most, BALLAST / most))  # a very slow one
+        return interface, _higher(rates, (FILLER / most, FILLER / most))  # a very slow one
 
     def _sample(self, interface: str) -> tuple[float, float]:
         self._samples.append(latest := self._read())

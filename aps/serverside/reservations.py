@@ -7,7 +7,7 @@ from aps.base import limits
 from aps.protocol import messages as m
 
 
-class Lobby:
+class Reservations:
     """The lead's primary has one, whether or not the job has begun.
 
     A launcher repeats its request for as long as it runs, so a new lead soon knows them all. One
@@ -16,13 +16,14 @@ class Lobby:
     """
 
     def __init__(self, patience: float, *, launched: bool) -> None:
-        self._patience, self._closed_for = patience, patience * launched
+        self._patience, self._closed_for = patience, patience if launched else 0
         self._ranks: dict[int, tuple[int, ...]] = {}  # by session
         self._silence: dict[int, float] = {}
 
     def reserve(self, session: int, asked: m.Reserve, taken: Collection[int]) -> m.Reserved:
         """`taken` has the ranks of the job's workers, whoever started them."""
-        self._closed_for *= not asked.ranks
+        if asked.ranks:
+            self._closed_for = 0
         if self._closed_for > 0:
             return m.Reserved((), len(self._ranks))
         if asked.done:
