@@ -12,6 +12,7 @@ HOLD_UP_SECONDS = 2.0
 RECENT_SECONDS = 300.0  # for which a death stays in the headline
 SLOWDOWN = 2.0  # over the other workers' median
 EVIDENCE = 10  # steps, of those others
+LOSS_SECONDS = 300.0
 OVERLOAD = 0.9
 STALENESS_PER_WORKER = 8  # evenly paced workers see about 1
 
@@ -27,8 +28,8 @@ def diagnosed(job: Snapshot) -> Snapshot:
     elif job.workers:
         job.state = "finished"
     checks = (
-        _servers, _overflows, _unsaved, _hold_ups, _deaths, _refusals, _divergence, _stragglers,
-        _overload, _staleness, _exposure,
+        _servers, _overflows, _losses, _unsaved, _hold_ups, _deaths, _refusals, _divergence,
+        _stragglers, _overload, _staleness, _exposure,
     )  # fmt: skip
     chosen = {
         "training": checks,
@@ -102,6 +103,13 @@ def _overflows(job: Snapshot) -> Iterator[Finding]:
             advice += " The last sound checkpoint is kept."
         text = f"{what} overflowed on the servers, to NaN or infinity."
         yield Finding("overflow", "error", text, advice)
+
+
+def _losses(job: Snapshot) -> Iterator[Finding]:
+    losses = [e for e in job.events if e.kind == "loss" and job.time - e.time < LOSS_SECONDS]
+    for event in losses[-1:]:
+        advice = f"{event.text}. To lose less, lower --checkpoint-every, or use backups."
+        yield Finding("loss", "warning", "The job has gone back to a checkpoint.", advice)
 
 
 def _unsaved(job: Snapshot) -> Iterator[Finding]:

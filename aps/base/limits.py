@@ -14,6 +14,7 @@ WINDOW = 16  # blocks of the smallest size, in flight per table and connection: 
 CREDIT = 4096  # blocks, that a window may grow to on a long link
 GREETING_BYTES = 4 * 1024  # a message from someone who has not yet said hello
 GREETING_SECONDS = 5.0
+DIAL_SECONDS = 3.0  # for a client to reach a new server, before the lead hears that it can't
 MESSAGE_BYTES = 32 * 1024 * 1024
 NAME_LENGTH = 1024
 DIMENSIONS = 64

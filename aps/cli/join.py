@@ -1,6 +1,5 @@
 """aps join"""
 
-import contextlib
 import subprocess
 import time
 from typing import Annotated
@@ -72,18 +71,19 @@ def join(
     with Family(SAVING_SECONDS) as family, Reservation(where, access) as reservation:
         ranks = reservation.take(workers if command else 0, limits.number("--timeout", timeout))
         typer.echo(f"aps: joined {spelled(where)}{_as(ranks)}", err=True)
-        with contextlib.ExitStack() as stack:
-            stack.callback(reservation.finish)  # before the drain, which the job's end may spare
-            running = stack.enter_context(Workers(command or (), ranks, env, max_restarts))
-            running.start()
-            if serve:
-                lead = address if isinstance(where, Etcd) else str(where[0])
-                lending = [f"--join={lead}", "--kind=lent", *(f"--rank={rank}" for rank in ranks)]
-                start_servers(
-                    family, [[*lending, *option.repeated(context, [*given, "insecure"])]], env
-                )
-            servers = family.children
-            failure = running.wait(lambda: None) if command else _outlast(servers[0])
+        if serve:
+            lead = address if isinstance(where, Etcd) else str(where[0])
+            lending = [f"--join={lead}", "--kind=lent", *(f"--rank={rank}" for rank in ranks)]
+            lending += option.repeated(context, [*given, "insecure"])
+        servers, dismissed = family.children, True
+        try:
+            start_servers(family, [lending] if serve else [], env)
+            with Workers(command or (), ranks, env, max_restarts) as running:
+                running.start()
+                failure = running.wait(lambda: None) if command else _outlast(servers[0])
+            dismissed = False
+        finally:  # before the drain, which the job's end may spare
+            reservation.finish(dismissed=dismissed)
     if failure := failure or first_failure("server", servers):
         typer.echo(f"aps: {failure.text}", err=True)
         raise typer.Exit(failure.status)

@@ -93,7 +93,7 @@ def run(
         files = [finale.enter_context(sharing(token, n)) for n in names if (token := access.token)]
         made = files[0] if files and not Access.of(None).token else None
         public = str(etcd or _public(bound[0], advertise))
-        _invite(public, command, bool(checkpoint_dir or backups), made)
+        _invite(public, command, bool(checkpoint_dir or backups) and not tls_cert, made)
         if dashboard:
             url = finale.enter_context(launched(env, dashboard_port))
             typer.echo(f"aps: its dashboard is at {url}", err=True)

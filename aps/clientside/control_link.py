@@ -1,6 +1,7 @@
 """A session's control connections. They run on a thread, so a busy worker is still heard from."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -12,6 +13,7 @@ from aps.base import limits, runtime
 from aps.base.errors import ApsError, StoppedError, UnavailableError
 from aps.base.loops import everyone
 from aps.base.meter import Meter
+from aps.base.tasks import Tasks
 from aps.clientside.finding import Finder
 from aps.clientside.job_map import JobMap
 from aps.clientside.options import Options
@@ -59,6 +61,7 @@ class ControlLink:
         self._meter = meter
         self._name, self._timeout, self._on_failure = options.name, options.timeout, on_failure
         self._directory, self._on_move = directory, on_move
+        self._machine, self._tasks = runtime.current().machine(), Tasks(self._fail)
         self._channel = partial(
             Channel,
             access=options.access,
@@ -81,7 +84,8 @@ class ControlLink:
         went_back_while_joined = identity and founding.restored
         if founding != self.founding and (founding.loss or went_back_while_joined):
             loss = founding.loss or "the writes after it are lost"
-            log.warning("the job was restored from checkpoint %d: %s", founding.restored, loss)
+            how = f"was restored from checkpoint {founding.restored}"
+            log.warning("the job %s: %s", how if founding.restored else "has begun afresh", loss)
         self.founding = founding
         self.joined = joined = await self.ask(request, m.Joined)
         self.workers = joined.workers
@@ -151,6 +155,7 @@ class ControlLink:
             refused = not isinstance(error, UnavailableError)
             stream.send(self._farewell(refused))  # spares the others a wait, if it gets through
         self.error = self.error or error
+        self._tasks.cancel()
         for channel in self._channels:
             self._close(channel, error)
 
@@ -163,6 +168,8 @@ class ControlLink:
             return founding
         if identity not in (0, placed.founding.identity):
             raise restarted(self._channels[0].address)
+        if self._opening:  # or the others might wait for a worker that can't send to every shard
+            await asyncio.wait(self._opening.values())
         return placed.founding
 
     async def _unless_moved(self, begin: Callable[[], Awaitable[T]]) -> T:
@@ -187,6 +194,7 @@ class ControlLink:
             if not (channel := old.pop(server.instance, None)):
                 channel = self._channel(self._directory.place_of(server))
                 self._opening[channel] = channel.open_soon(server.instance)
+                self._tasks.start(self._report_dial(server, self._opening[channel], channel))
             self._channels.append(channel)
         for attempt in self._attempts:
             attempt.cancel()
@@ -194,6 +202,27 @@ class ControlLink:
             self._close(channel, ApsError())
         self.map = JobMap(placed.job, placed.placement, [c.place for c in self._channels])
         self._on_move()
+
+    async def _try_newcomer(self, server: m.ServerId) -> None:
+        channel = self._channel(self._directory.place_of(server), on_failure=lambda error: None)
+        opening = channel.open_soon(server.instance)
+        try:
+            await self._report_dial(server, opening, channel)
+        finally:
+            opening.cancel()
+            channel.close(ApsError())
+
+    async def _report_dial(
+        self, server: m.ServerId, opening: "asyncio.Task[None]", channel: Channel
+    ) -> None:
+        """The lead gives no share to a server that some client can't reach."""
+        await asyncio.wait([opening], timeout=limits.DIAL_SECONDS)
+        if not opening.cancelled():
+            reached = opening.done() and not channel.error
+            with contextlib.suppress(ApsError):
+                await self.ask(
+                    m.Dialled(server.instance, self._name, self._machine, reached), m.Done
+                )
 
     def _close(self, channel: Channel, error: ApsError) -> None:
         if opening := self._opening.pop(channel, None):
@@ -229,6 +258,8 @@ class ControlLink:
     def _hear_lead(self, notice: m.Message) -> None:
         if isinstance(notice, m.Placed):
             self._follow(notice)
+        elif isinstance(notice, m.Newcomer):
+            self._tasks.start(self._try_newcomer(notice.server))
         elif isinstance(notice, m.Ended):
             self._fail(evicted(notice.reason))
         elif isinstance(notice, m.Status) and notice.member:

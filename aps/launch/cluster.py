@@ -108,7 +108,8 @@ class LocalCluster:
     def remove_server(self, address: str) -> None:
         """Share that server's part out equally among the others, and stop it."""
         index = resizing.removable(address, self.address)
-        run_on_thread(resizing.remove(self._addresses, index, _access()))
+        if self._family.children[index].poll() is None:
+            run_on_thread(resizing.remove(self._addresses, index, _access()))
         del self._addresses[index]
         self._family.children[index].wait()
         self._family.bury(self._family.children[index])

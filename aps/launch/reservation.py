@@ -48,9 +48,9 @@ class Reservation:
             self._thread.submit(self._repeat())
         return self._request.ranks
 
-    def finish(self) -> None:
-        """This launcher's workers are done. It waits a moment for the lead to hear that."""
-        self._request = m.Reserve(0, self._request.ranks, done=True)
+    def finish(self, *, dismissed: bool = False) -> None:
+        """This launcher's workers are done, or `dismissed`. It waits a moment for the lead."""
+        self._request = m.Reserve(0, self._request.ranks, done=True, dismissed=dismissed)
         self._thread.submit(self._await_answer()).result()
 
     async def _await_answer(self) -> None:

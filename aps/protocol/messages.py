@@ -794,6 +794,19 @@ class Measured(Message, frozen=True):
     link: Link
 
 
+class Newcomer(Message, frozen=True):
+    """From the lead to every client: try to dial this server, and answer with `Dialled`."""
+
+    server: ServerId
+
+
+class Dialled(Message, frozen=True):
+    instance: int
+    client: Name
+    machine: Name
+    reached: bool
+
+
 class Filler(Message, frozen=True):
     """It is only for filling a link. The answer is another, with `wanted` bytes."""
 
@@ -835,6 +848,7 @@ class Reserve(Message, frozen=True):
     count: Annotated[int, msgspec.Meta(ge=0, le=limits.SESSIONS)]
     ranks: tuple[Count, ...] = ()  # that it has been given before
     done: bool = False
+    dismissed: bool = False  # its workers were ended on purpose
 
 
 class Reserved(Message, frozen=True):

@@ -15,9 +15,10 @@ from aps.serverside.checkpoint.saver import Saver
 from aps.serverside.connections import Connections
 from aps.serverside.contacts import Contacts
 from aps.serverside.follower import Follower
-from aps.serverside.leader import Host, Leader
+from aps.serverside.leader import Leader
 from aps.serverside.metrics import Metrics
 from aps.serverside.moves import receiver
+from aps.serverside.moves.balancer import Host
 from aps.serverside.moves.receiver import Receiver
 from aps.serverside.moves.vitals import Reporter
 from aps.serverside.overflow import Overflows
@@ -75,7 +76,7 @@ class JobShard:
                 self.replica, settings, feed.gate, self._report, self._on_verdict
             )
         else:
-            host = Host(self.contacts, self._on_verdict, parts.on_loss)
+            host = Host(self.contacts, connections.send_all, self._on_verdict, parts.on_loss)
             self.events = Leader(self.replica, settings, connections.send, self._report, host)
             self._leader = self.events
         if self.founding.saves and not settings.folder and standing.kind == "founder":
@@ -183,6 +184,10 @@ class JobShard:
             self._reaching = {key: e for key, e in self._reaching.items() if key[0] != session}
         if self._leader:
             self._leader.note_presence(session, up)
+
+    def note_dismissal(self, ranks: tuple[int, ...]) -> None:
+        if self._leader:
+            self._leader.note_dismissal(ranks)
 
     def hear_follower(self, stream: Stream, report: m.Following) -> None:
         if self._leader:

@@ -5,6 +5,7 @@ None of it affects a decision, so it is kept out of the lead's state machine, an
 
 import itertools
 from collections import Counter, deque
+from collections.abc import Collection
 
 from msgspec.structs import replace
 from rich.filesize import decimal
@@ -64,6 +65,11 @@ class Journal:
         text = f"{decimal(size)} in {seconds:.2f} s, since {cause}"
         self.note("move", f"Moved {text}")
         return f"moved {text}"
+
+    def note_dismissal(self, ranks: Collection[int]) -> None:
+        for client in self._clients.values():
+            if client.rank in ranks and client.state == "dead":
+                client.state = "left"
 
     def note_failover(self, shard: int) -> None:
         self.note("failover", f"Shard {shard} failed over to its backup")

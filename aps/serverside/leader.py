@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,10 +16,10 @@ from aps.protocol import messages as m
 from aps.protocol.job import index_of
 from aps.protocol.reports import JobReport
 from aps.serverside.backup.ops import Decided, Standing
-from aps.serverside.contacts import HERE, Contacts
+from aps.serverside.contacts import HERE
 from aps.serverside.event_log import EventLog
 from aps.serverside.journal import Journal
-from aps.serverside.moves.balancer import Balancer
+from aps.serverside.moves.balancer import Balancer, Host
 from aps.serverside.moves.losses import Losses
 from aps.serverside.moves.pool import Pool
 from aps.serverside.replica import Replica
@@ -30,14 +29,6 @@ from aps.transport.stream import Stream
 log = logging.getLogger("aps")
 
 HEARTBEAT_SECONDS = 2.0  # within which a live client has sent one
-
-
-class Host(NamedTuple):
-    """What the lead's own shard does for it in a move."""
-
-    contacts: Callable[[], Contacts]
-    on_verdict: Callable[[m.Verdict], None]
-    on_loss: Callable[[str], None]
 
 
 class Leader:
@@ -80,7 +71,7 @@ class Leader:
         self._tasks, self._last_heartbeat = Tasks(settings.on_fault), -math.inf
         self._pool = pool = Pool(replica)
         self._balancer = Balancer(
-            self.lead, pool, replica, settings, self._journal, host.contacts, self.carry_out
+            self.lead, pool, replica, settings, self._journal, host, self.carry_out
         )
         self._losses = Losses(pool, replica, settings, self._has_clients, host.on_loss)
 
@@ -93,6 +84,8 @@ class Leader:
         return replace(standing, kept=list(self._log.kept), lead=image.image_of(self.lead))
 
     def begin(self, restoration: str | None) -> None:
+        if loss := self._replica.standing.founding.loss:
+            self._journal.note("loss", loss[0].upper() + loss[1:])
         if restoration:
             log.warning("%s", restoration)
             self._journal.note("restore", restoration[0].upper() + restoration[1:])
@@ -107,9 +100,19 @@ class Leader:
         self.carry_out()
 
     def request(self, session: int, number: int, body: m.Message) -> None:
+        if isinstance(body, m.Dialled):
+            self._pool.hear_dialled(body)
+            return self._send(session, number, m.Done())
         if isinstance(body, m.Leave) and body.last:
             self._journal.hear(session, body.last)
-        self._give(self.lead.request, session, number, body)
+        return self._give(self.lead.request, session, number, body)
+
+    def note_dismissal(self, ranks: Collection[int]) -> None:
+        """Those workers' launcher has ended them, so they have left and not died."""
+        for member in list(self.lead.members.values()):
+            if member.rank in ranks and member.disconnected is not None:
+                self._give(self.lead.end, member.session, "it left", m.Leave())
+        self._journal.note_dismissal(ranks)
 
     def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Status:
         self._journal.hear(session, beat)

@@ -227,7 +227,7 @@ class Primary:
             if shard:
                 shard.hear_follower(connection.stream, body)
             elif body.claim != m.Claim():  # or that shard was bound first, and will report again
-                why = "the job has yet to begin"
+                why = "the job is going back" if self._loss else "the job has yet to begin"
                 connection.stream.send(m.Verdict(body.claim, False, bool(body.claim.move), why))
         elif session is None:
             raise ProtocolError(f"a {type(body).__name__} message has no place here")
@@ -275,6 +275,8 @@ class Primary:
                 self._founders = body.founders
                 return m.Done()
             case m.Reserve():
+                if body.dismissed and self.shard:
+                    self.shard.note_dismissal(body.ranks)
                 return self._reservations.reserve(
                     session, body, self.shard.ranks if self.shard else ()
                 )

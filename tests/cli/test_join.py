@@ -16,6 +16,7 @@ import pytest
 import aps
 from aps.base.processes import GRACE_SECONDS, python
 from tests.support.jobs import MOMENT, eventually, ones, zeros
+from tests.support.moving import survey
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 WORKER = """if True:
@@ -189,3 +190,12 @@ async def test_one_of_a_commands_servers_is_drained_and_the_rest_stay(serve, fam
         await asyncio.to_thread(both.wait, GRACE_SECONDS + 1)
     await ps.step()
     assert set(ps.param) == {1}
+
+
+async def test_workers_that_are_ended_with_their_command_have_left(serve, family, tmp_path):
+    job = await serve()
+    join = family.spawn(python("aps", "join", job.address, *worker(tmp_path / "never")), **PIPES)
+    assert await asyncio.to_thread(join.stdout.readline) == "[0] rank 0 0\n"
+    join.terminate()
+    await asyncio.to_thread(join.wait)
+    assert [client.state for client in (await survey(job)).clients] == ["left"]

@@ -127,7 +127,7 @@ class Host:
         went_back = self.world.revived or self.world.etcd_forgot
         unfit = went_back and "old copy of its shard" in str(failure)  # and so is its backup's
         dismissed = not failure and self.server._over  # it wasn't a founder, and the lead has gone
-        if not (self.leaving or unfit or dismissed or self.drained):
+        if not (self.leaving or unfit or dismissed or self.drained or self.server.drained):
             raise Violation(f"{self.name} exited unasked, with {failure!r}")
         if failure and self.world.scenario.promise == "clean exits" and self._took_over_saved():
             return  # it can't know that its last writes never returned, so the ledger checks that

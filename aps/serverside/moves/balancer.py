@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from aps.base import runtime
 from aps.base.errors import ApsError, CheckpointError, LimitError, UnavailableError
@@ -27,7 +28,17 @@ PERIOD = 0.1
 WORKER_SECONDS = 30.0  # for the workers that a server came with to show that they fit the job
 RETRY_SECONDS = 0.5, 30.0  # after a move that failed: the first pause, and the longest
 DRAIN_SECONDS = 10.0  # for which a drain waits out an absent server, or moves that fail
+SETTLE_SECONDS = 2.0  # for workers to stop coming and going, before a move that only saves time
 LEAST_MARGIN = 0.3
+
+
+class Host(NamedTuple):
+    """What the lead's own shard does for it in a move."""
+
+    contacts: Callable[[], Contacts]
+    tell_clients: Callable[[m.Message], None]
+    on_verdict: Callable[[m.Verdict], None]
+    on_loss: Callable[[str], None]
 
 
 class Balancer:
@@ -43,21 +54,23 @@ class Balancer:
         replica: Replica,
         settings: Settings,
         journal: Journal,
-        contacts: Callable[[], Contacts],
+        host: Host,
         carry_out: Callable[[], None],
     ) -> None:
         self._lead, self._pool, self._replica, self._settings = lead, pool, replica, settings
-        self._journal, self._contacts, self._carry_out = journal, contacts, carry_out
+        self._journal, self._host, self._carry_out = journal, host, carry_out
+        self._contacts = host.contacts
         saves = bool(settings.folder)
         self._protection = Protection(lead, pool, replica.standing, carry_out, saves)
         self._next_try, self._pause = 0.0, RETRY_SECONDS[0]
         self._size = -1, 0
+        self._workers, self._settled = Counter[str](), 0.0
 
     async def run(self) -> None:
         pool, protection = self._pool, self._protection
         async for _ in ticks(PERIOD):
             protection.save_new_tables()
-            await links.dial_newcomers(pool, self._contacts)
+            await links.dial_newcomers(pool, self._contacts, self._host.tell_clients)
             wanted = [each for each in pool.outsiders() if each.dialled and protection.covers(each)]
             await links.measure(pool, wanted, self._contacts)
             if runtime.now() >= self._next_try and (proposal := self._propose()):
@@ -69,6 +82,10 @@ class Balancer:
             if not (member and member.present):
                 silent = UnavailableError(f"server {server.address} doesn't answer the lead")
                 self._pool.refuse_drains(silent, DRAIN_SECONDS)
+                for each in self._pool.outsiders():
+                    each.why = (
+                        str(silent) if runtime.now() > each.arrived + DRAIN_SECONDS else each.why
+                    )
                 return None
             members.append(member)
         outsiders = list(filter(self._is_eligible, self._pool.outsiders()))
@@ -79,12 +96,17 @@ class Balancer:
         if self._settings.leaving() or (unmeasured and not self._pool.leavers()):
             return None
         workers = Counter(w.machine for group in self._lead.groups.values() for w in group.workers)
+        if workers != self._workers:
+            self._workers, self._settled = workers, runtime.now() + SETTLE_SECONDS
         job, placement = self._replica.standing.job, self._replica.store.placement
         try:
-            return propose(job, placement, members, outsiders, workers, self._job_bytes())
+            proposal = propose(job, placement, members, outsiders, workers, self._job_bytes())
         except LimitError as error:
             self._pool.refuse_drains(error)
             return None
+        return (
+            None if proposal and proposal.optional and runtime.now() < self._settled else proposal
+        )
 
     def _job_bytes(self) -> int:
         """It changes only by the lead's events, and a job may have very many tables."""
@@ -93,7 +115,9 @@ class Balancer:
         return self._size[1]
 
     def _is_eligible(self, outsider: Candidate) -> bool:
-        if not (outsider.present and outsider.dialled) or outsider.vitals.leaving:
+        machines = {member.machine for member in self._lead.members.values() if member.present}
+        reached = outsider.present and links.is_within_reach(outsider, machines)
+        if not reached or outsider.vitals.leaving:
             return False
         if not self._protection.covers(outsider):
             outsider.why = UNPROTECTED

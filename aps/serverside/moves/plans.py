@@ -19,6 +19,7 @@ class Proposal(NamedTuple):
     job: tuple[m.ServerId, ...]
     placement: Placement
     cause: str
+    optional: bool  # it only saves time
 
 
 def propose(
@@ -51,14 +52,17 @@ def propose(
         c for c, n, count in zip(candidates, origins, counts, strict=True) if n is None and count
     ]
     saving = 0.0 if leaving else _saving(network, holders, now, shares)
-    if leaving:
+    optional = False
+    if shunned := [each for each in leaving if each.shunned]:
+        cause = f"a client can't dial {_names(shunned)}"
+    elif leaving:
         cause = f"{_names(leaving)} drained"
     elif any(each.new for each in gaining) and (saving > -0.01 or not lent):
         cause = f"{_names(gaining)} joined"
     elif any(map(partial(_is_relieved, size), candidates, now, shares)):
         cause = "a server's memory was nearly full"
     elif lent and is_worth_it(saving, _busiest(candidates), _cost(candidates, now, shares, size)):
-        cause = f"that makes a step's transfers {saving:.0%} shorter"
+        cause, optional = f"that makes a step's transfers {saving:.0%} shorter", True
     else:
         for outsider in outsiders:
             outsider.why = NO_GAIN
@@ -70,7 +74,7 @@ def propose(
         if count or each.server.kind == "founder"
     ]
     servers, kept_origins, kept_counts = zip(*kept, strict=True)
-    return Proposal(servers, placement.reshared(kept_origins, kept_counts), cause)
+    return Proposal(servers, placement.reshared(kept_origins, kept_counts), cause, optional)
 
 
 def _holders(candidates: Sequence[Candidate], size: int) -> list[Holder]:

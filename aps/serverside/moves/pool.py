@@ -1,7 +1,7 @@
 """The servers that report to the lead: those of the job, and those that wait for a share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -17,6 +17,9 @@ PRESENT_SECONDS = 2.0  # since its last report, for a server to be moved to or f
 FORGET_SECONDS = 10.0  # for one that has no share
 
 
+OPEN_A_PORT = "If it is behind NAT or a firewall, open a port, and give --port and --advertise"
+
+
 @dataclass
 class Candidate:
     vitals: m.Vitals
@@ -24,7 +27,9 @@ class Candidate:
     arrived: float
     epoch: int = 0
     silence: float = 0.0
-    dialled: bool = False  # the lead has reached it
+    dialled: float = 0.0  # when the lead reached it, if it has
+    dialled_from: set[str] = field(default_factory=set)  # the machines whose clients have, since
+    shunned: bool = False  # some client can't reach it, so its share must go
     new: bool = True  # it has never had a share
     why: str = ""  # it has none
     failures: int = 0
@@ -43,7 +48,7 @@ class Candidate:
 
     @property
     def leaving(self) -> bool:
-        return bool(self.vitals.leaving and not self.refused)
+        return self.shunned or bool(self.vitals.leaving and not self.refused)
 
     @property
     def refused(self) -> m.Refusal | None:
@@ -54,7 +59,7 @@ class Candidate:
 
     def set_aside(self, why: str) -> None:
         """For twice as long each time."""
-        self.why, self.failures, self.dialled = why, self.failures + 1, False
+        self.why, self.failures, self.dialled = why, self.failures + 1, 0.0
         self.aside_until = runtime.now() + min(2**self.failures, 300)
 
 
@@ -80,7 +85,7 @@ class Pool:
         """Those that were asked for at least `patience` seconds ago."""
         for each in self.leavers():
             if runtime.now() >= each.wished + patience:
-                each.refusal = each.vitals.leaving, m.Refusal.of(error)
+                each.refusal, each.shunned = (each.vitals.leaving, m.Refusal.of(error)), False
 
     def outsiders(self) -> Iterator[Candidate]:
         members = {server.instance for server in self._standing.job}
@@ -93,10 +98,19 @@ class Pool:
             limits.at_most(len(self.candidates) + 1, limits.SERVERS, "servers", "lend fewer")
             known = self.candidates[report.instance] = Candidate(vitals, stream, runtime.now())
         if report.epoch >= known.epoch:
-            if not vitals.leaving or vitals.leaving != known.vitals.leaving:
+            if not known.leaving or vitals.leaving != known.vitals.leaving:
                 known.wished = runtime.now()
             known.vitals, known.stream, known.epoch = vitals, stream, report.epoch
             known.silence = 0.0
+
+    def hear_dialled(self, dialled: m.Dialled) -> None:
+        if not (known := self.candidates.get(dialled.instance)) or not known.present:
+            return
+        if dialled.reached:
+            known.dialled_from.add(dialled.machine)
+        elif known.server.kind != "founder":
+            known.set_aside(f"client {dialled.client} can't dial it. {OPEN_A_PORT}")
+            known.shunned = index_of(self._standing.job, dialled.instance) is not None
 
     def verdict(self, report: m.Following) -> m.Verdict | None:
         member = index_of(self._standing.job, report.instance) is not None
@@ -117,7 +131,9 @@ class Pool:
     def report(self) -> list[ShareReport]:
         job, shares = self._standing.job, self._store.placement.shares
         waiting = [
-            (each.server, 0.0) for each in self.outsiders() if each.present and not each.leaving
+            (each.server, 0.0)
+            for each in self.outsiders()
+            if each.present and not each.vitals.leaving
         ]
         return [self._report(*pair) for pair in (*zip(job, shares, strict=True), *waiting)]
 

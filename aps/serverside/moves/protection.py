@@ -20,8 +20,8 @@ UNPROTECTED = (
 
 
 class Protection:
-    """A lent server that has no backup gets a share only once every table is in a checkpoint, and
-    a table that is made later is soon saved too. The `Balancer` calls it.
+    """In a job with a folder, a new server that has no backup gets a share only once every table is
+    in a checkpoint, and a table that is made later is soon saved too. The `Balancer` calls it.
     """
 
     def __init__(
@@ -53,10 +53,10 @@ class Protection:
                 raise CheckpointError(error)
 
     def _is_exposed(self, job: m.Servers) -> bool:
-        """Would the loss of one of its lent servers take tables that no checkpoint has?"""
-        lent = (self._pool.candidates.get(each.instance) for each in job if each.kind == "lent")
+        """Would the loss of one of its later servers take tables that no checkpoint has?"""
+        late = (self._pool.candidates.get(each.instance) for each in job if each.kind != "founder")
         unsaved = self._saves and self._lead.saves.tables < self._lead.catalog.count_ready()
-        return unsaved and any(each and not each.vitals.backed_up for each in lent)
+        return unsaved and any(each and not each.vitals.backed_up for each in late)
 
     def _ask_to_save(self) -> None:
         if not self._lead.saves.attempt:

@@ -3,16 +3,20 @@
 import asyncio
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 import safetensors.numpy
 
 import aps
+from aps.base import limits, runtime
 from aps.base.access import Access
-from aps.base.address import parse_one
+from aps.base.address import Place, parse_one
 from aps.base.processes import start_servers
 from aps.clientside import resizing
+from aps.dashboard.watcher import Watcher
+from aps.discovery.directory import Directory
 from aps.protocol import messages as m
 from aps.serverside.checkpoint.export import export
 from tests.support.jobs import BLOCK, Job, eventually, free_port, ones, zeros
@@ -99,6 +103,24 @@ async def test_a_server_that_cannot_be_dialled_is_told_so(serve, tmp_path, monke
     assert await shares(job) == [1, 0]
 
 
+@pytest.mark.parametrize("late", [False, True])
+async def test_a_server_that_one_worker_cannot_dial_has_no_share(serve, monkeypatch, late):
+    monkeypatch.setattr(limits, "DIAL_SECONDS", 0.3)
+    job = await serve()
+    [ps] = await job.crew(1, 4, optimizer=aps.Add())
+    if late:
+        await add(job)
+    nowhere = Place(parse_one(f"127.0.0.1:{free_port()}"))
+    monkeypatch.setattr(Directory, "place_of", lambda directory, server: nowhere)
+    monkeypatch.setattr(runtime.Runtime, "machine", lambda _: threading.current_thread().name)
+    await job.join(zeros(4), name="walled in")
+    if not late:
+        await offer(job)
+    assert "can't dial it" in await why(job)
+    await ps.step()
+    assert (set(ps.param), await shares(job)) == ({1}, [1, 0])
+
+
 async def test_a_server_that_lacks_a_rule_gets_no_share(serve):
     @aps.rule
     def Halve(w, g):
@@ -124,6 +146,8 @@ async def test_a_lent_server_that_vanishes_sends_the_job_back(serve, tmp_path, c
     await ps.step()
     assert set(ps.param) == {3}
     assert f"server {lent.address} has vanished, so the writes after that checkpoint" in caplog.text
+    async with Watcher((job.servers[0].address,), Access()) as watcher:
+        assert "has vanished" in (await watcher.glance()).findings[0].advice
     await eventually(lambda: other.store.index == 2 and other.store.placement.servers == 3)
     assert set(await job.read(ps.param)) == {3}
 
