@@ -671,6 +671,10 @@ class Hold(Message, frozen=True):
     plans: tuple[PlanState, ...] = ()
     moving: bool = False  # it takes a checkpoint's place, and no write passes it
 
+    @property
+    def for_readers(self) -> bool:
+        return not (self.checkpoint or self.moving)
+
 
 class MarkCut(Message, frozen=True):
     owed: dict[int, dict[int, int]]  # by table and session, the last write before the cut

@@ -66,7 +66,7 @@ class Pull:
         # A reader that has lost its cut gets live values, and learns of it from the lead.
         mark = None
         for fence in self.table.fences:
-            if fence.cut == self.source and not fence.hold.checkpoint:
+            if fence.cut == self.source and fence.hold.for_readers:
                 mark, fence.progress = fence.marked, fence.progress + 1
         shard.fetch(block, deliver, mark, halved=self.halved)
         return shard.lengths[block]

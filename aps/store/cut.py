@@ -75,8 +75,8 @@ class ShardCuts:
 
     def apply(self, event: m.Event) -> None:
         if isinstance(event, m.Hold | m.MarkCut | m.Uncut):
-            moving = isinstance(event, m.Hold) and event.moving
-            cut = self.checkpoint if event.checkpoint or moving else self.snapshot
+            readers = event.for_readers if isinstance(event, m.Hold) else not event.checkpoint
+            cut = self.snapshot if readers else self.checkpoint
             if isinstance(event, m.Hold):
                 cut.hold(event, [self._store.table(table) for table in event.tables])
             elif isinstance(event, m.MarkCut):

@@ -66,6 +66,21 @@ MISTAKES = {
         "sequence <= last",
         "sequence < last",
     ),
+    "a move leaves the open round's sum behind": (
+        "serverside.moves.source:dense_piece",
+        "if gathers and tally and tally.begun else",
+        "if False else",
+    ),
+    "a move misses the rows that change": (
+        "store.rows:Changes.note",
+        "self.stamps[rows] = self._clock",
+        "pass",
+    ),
+    "a write that was before a move is sent again": (
+        "clientside.transfer:Transfer.succeed",
+        "sequence - 1 if sequence else ",
+        "",
+    ),
     "the gate opens one position early": (
         "serverside.backup.feed:Feed.on_frame",
         "self.gate.open_to(reached)",

@@ -47,6 +47,7 @@ def propose(
     lent = any(each.server.kind == "lent" for each in candidates)
     shares = network.best_shares(holders) if lent else evenly([h.room for h in holders], 1)
     counts = whole_buckets(shares, placement.owners.size)
+    shares = [count / sum(counts) for count in counts]
     now = [0.0 if origin is None else placement.shares[origin] for origin in origins]
     gaining = [
         c for c, n, count in zip(candidates, origins, counts, strict=True) if n is None and count

@@ -229,6 +229,21 @@ async def test_a_reader_follows_through_a_move(serve):
     await versions.aclose()
 
 
+async def test_a_moves_cut_is_not_taken_for_a_readers_of_the_same_number(serve, monkeypatch):
+    job = await serve()
+    [ps] = await job.crew(1, 8, optimizer=aps.Add())
+    reader = await job.join(param := ones(8), readonly=True)
+    table = reader._binding.live()
+    taken = await table.session.ask(m.TakeSnapshot(table.id), m.Taken)
+    await ps.step()
+    halt = Halt(monkeypatch, m.Progress)
+    await offer(job), await halt.reached()
+    table.pull(operation := table.begin(), reader._binding.param, taken.cut)
+    await operation
+    halt.go()
+    assert set(param) == {0}
+
+
 async def test_the_leads_address_is_enough_and_an_old_list_still_works(serve):
     job = await serve(2)
     [ps] = await job.crew(1, 9, optimizer=aps.Add())
