@@ -9,6 +9,7 @@ from typing import Any
 from aps.base.errors import LimitError, UsageError
 
 BLOCK_BYTES = 512 * 1024  # or more, for a large shard
+HALVINGS = 3  # of that, at most, in a job whose links are slow
 LARGEST_BLOCK = 4 * BLOCK_BYTES
 WINDOW = 16  # blocks of the smallest size, in flight per table and connection: 8 MiB
 CREDIT = 4096  # blocks, that a window may grow to on a long link

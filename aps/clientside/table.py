@@ -194,8 +194,9 @@ class RemoteTable:
 
     def _new_transfers(self) -> list[Transfer]:
         shards = self.layout.shards(self.session.placement, self.attached.home)
+        halvings = self.session.placement.halvings
         return [
-            self._transfer_type(link, self._queue, self.layout, shard, self._residual)
+            self._transfer_type(link, self._queue, self.layout, shard, halvings, self._residual)
             for link, shard in zip(self.session.links, shards, strict=True)
             if shard.size
         ]

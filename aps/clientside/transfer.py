@@ -6,7 +6,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from aps.base.errors import EvictedError, NonFiniteError, ProtocolError
-from aps.base.limits import WINDOW
 from aps.clientside.data_link import DataLink
 from aps.clientside.residual import Residual
 from aps.clientside.window import Window
@@ -35,6 +34,7 @@ class Transfer:
         queue: CoQueue,
         layout: Layout,
         shard: Shard,
+        halvings: int,
         residual: Residual | None,
     ) -> None:
         self.link = link
@@ -46,7 +46,10 @@ class Transfer:
         self.tail: tuple[QueuedCoroutine, ...] = ()  # what the next write must wait for
         self._before_read: tuple[QueuedCoroutine, ...] = ()  # and the next read
         self._queue = queue
-        self._shard, self._spans = shard, (blocks := [] if layout.by_row else layout.blocks(shard))
+        self._shard, self._spans = (
+            shard,
+            (blocks := [] if layout.by_row else layout.blocks(shard, halvings)),
+        )
         self._stripes = [start // layout.stripe for start, _ in blocks]
         self._pieces = [layout.pieces(start, stop) for start, stop in blocks]
         self._lengths = [(stop - start) * layout.itemsize for start, stop in blocks]
@@ -55,7 +58,7 @@ class Transfer:
         self._next = 0  # its next block to send
         self._cursor = (1, 0)  # the sequence and the block that the server expects next
         self._credit = 0  # blocks that the server will take past its cursor
-        self._window = Window(WINDOW // (1 if layout.by_row else layout.block_scale(shard)))
+        self._window = Window(layout.window(shard, halvings))
         self._refused: Refused | None = None
         self._acknowledged = Signal(queue)
         self._unseen = 0  # version - sequence at the last pull: updates that weren't ours

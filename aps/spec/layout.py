@@ -15,7 +15,7 @@ from aps.base.errors import MismatchError, UsageError
 from aps.shards import Shard
 from aps.spec.placement import Placement
 
-FEWEST_BLOCKS = 20
+FEWEST_BLOCKS, FEWEST_ON_SLOW_LINKS = 20, 64
 ID_BYTES = 8
 ANCHOR = "_aps_rows"  # the parameter that stands for an embedding in a model, and holds no weights
 HALVES = ("float16", "bfloat16")
@@ -142,22 +142,32 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         owner = placement.server_of(home)
         return [Shard(0, self.size * (server == owner)) for server in range(placement.servers)]
 
-    def block_scale(self, shard: Shard) -> int:
-        """How many times the smallest block this shard's are.
+    def block_bytes(self, shard: Shard, halvings: int = 0) -> int:
+        """What each of this shard's blocks fills on its server.
 
         Each block costs the same Python, so few are faster. But a step waits for the last to go
-        both ways, so there must be enough for that not to show.
+        both ways, so there must be enough for that not to show. On slow links the Python costs
+        nothing, and a placement allows some `halvings` of the usual least size.
         """
-        most = shard.size * self.master.itemsize // (FEWEST_BLOCKS * limits.BLOCK_BYTES)
-        return min(1 << max(most.bit_length() - 1, 0), limits.LARGEST_BLOCK // limits.BLOCK_BYTES)
+        least, fewest = limits.BLOCK_BYTES, FEWEST_BLOCKS
+        if halvings and not self.by_row:
+            least, fewest = least >> halvings, FEWEST_ON_SLOW_LINKS
+        most = shard.size * self.master.itemsize // (fewest * least)
+        return min(least << max(most.bit_length() - 1, 0), limits.LARGEST_BLOCK)
 
-    def blocks(self, shard: Shard) -> list[tuple[int, int]]:
+    def window(self, shard: Shard, halvings: int = 0) -> int:
+        """How many of those blocks are in flight at the least."""
+        if self.by_row:
+            return limits.WINDOW
+        return limits.WINDOW * limits.BLOCK_BYTES // self.block_bytes(shard, halvings)
+
+    def blocks(self, shard: Shard, halvings: int = 0) -> list[tuple[int, int]]:
         """The start and stop of each of a shard's blocks, counted from the table's start.
 
         Those of a dense table end at multiples of their size, so none crosses from one stripe to
         the next.
         """
-        step, end = self._block_size(shard), shard.offset + shard.size
+        step, end = self._block_size(shard, halvings), shard.offset + shard.size
         first_end = shard.offset + step - (0 if self.by_row else shard.offset % step)
         edges = [shard.offset, *range(first_end, end, step), end]
         return list(itertools.pairwise(edges)) if shard.size else []
@@ -169,8 +179,8 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         """
         return self._block_size(Shard(0, self.size))
 
-    def _block_size(self, shard: Shard) -> int:
-        size = self.block_scale(shard) * limits.BLOCK_BYTES // self.master.itemsize
+    def _block_size(self, shard: Shard, halvings: int = 0) -> int:
+        size = self.block_bytes(shard, halvings) // self.master.itemsize
         return size - size % self.width
 
     def tensor_at(self, element: int) -> int:

@@ -32,6 +32,7 @@ class Placement(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     servers: Annotated[int, msgspec.Meta(ge=1, le=limits.SERVERS)] = 1
     buckets: Annotated[tuple[int, ...], msgspec.Meta(max_length=2**16)] = ()  # each one's server
     generation: int = 0
+    halvings: Annotated[int, msgspec.Meta(ge=0, le=limits.HALVINGS)] = 0  # see `Layout.block_bytes`
 
     def __post_init__(self) -> None:
         if not all(0 <= server < self.servers for server in self.buckets):

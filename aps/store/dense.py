@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aps.base.errors import MismatchError, NonFiniteError
-from aps.base.limits import WINDOW
 from aps.kernels.base import Array, Backend, Launch, Slot
 from aps.kernels.source import Variant
 from aps.protocol import packing
@@ -72,12 +71,14 @@ class DenseShard:
     `settle` first, as every method here does.
     """
 
-    def __init__(self, name: str, layout: Layout, part: Shard, backend: Backend) -> None:
+    def __init__(
+        self, name: str, layout: Layout, part: Shard, backend: Backend, halvings: int = 0
+    ) -> None:
         self.name, self.layout, self.part = name, layout, part
-        self.blocks = [(a - part.offset, b - part.offset) for a, b in layout.blocks(part)]
+        self.blocks = [(a - part.offset, b - part.offset) for a, b in layout.blocks(part, halvings)]
         self.stripes = [(part.offset + start) // layout.stripe for start, _ in self.blocks]
         self.lengths = [(stop - start) * layout.itemsize for start, stop in self.blocks]
-        self.window = WINDOW // layout.block_scale(part)  # blocks
+        self.window = layout.window(part, halvings)  # blocks
         self.versions = [0] * len(self.blocks)
         self.rules: Sequence[Rule] = ()
         self.allowed: set[tuple[str, tuple[str, ...]]] = set()  # kinds, each with its live state
@@ -251,6 +252,10 @@ class DenseShard:
             self.settle(block)
         start, stop = self.blocks[block]
         self._backend.fetch(self.values, start, stop, lambda v: deliver(block, version, encode(v)))
+
+    def zeros_for(self, block: int) -> Slot:
+        start, stop = self.blocks[block]
+        return self._zeros(stop - start)
 
     def _zero_state(self, start: int, stop: int) -> None:
         for array in self.state.values():

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aps.base.errors import ProtocolError
-from aps.base.limits import WINDOW
 from aps.kernels.base import Array, Backend, Launch, Rows, Slot
 from aps.kernels.source import Variant
 from aps.protocol.messages import Scatter
@@ -64,7 +63,7 @@ class RowShard(DenseShard):
         self._index, self._placement = place
         super().__init__(name, layout, layout.shards(self._placement)[self._index], backend)
         self.changes: Changes | None = None  # while a move copies its rows
-        self.width, self.window = layout.width, WINDOW
+        self.width = layout.width
         self.versions = self.versions[:1]  # one for all its rows
         self.counts = np.zeros(self.part.size // self.width, np.uint32)  # each row's steps
         self._made: NDArray[np.bool_] | None = np.zeros(self.counts.size, bool)  # until all are

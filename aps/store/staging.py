@@ -101,6 +101,12 @@ class Staging:
             table.shard.array(number)
         store.charge(table)
 
+    def touch(self, table: Table, block: int) -> None:
+        """Write zeros over zeros. New memory is slow at first, and writes wait for its pieces."""
+        shard, backend = table.shard, self.store.backend
+        for array in () if self._steps or self.ready else shard.arrays.values():
+            backend.assign(array, *shard.blocks[block], shard.zeros_for(block))
+
     def put(self, piece: Piece) -> None:
         table = self.store.table(piece.table)
         if isinstance(piece, RowPiece):

@@ -189,7 +189,8 @@ class Store:
         name, layout, place = table.name, table.layout, (self.index, self.placement)
         if layout.by_row:
             return rows.RowShard(name, layout, place, table.scatter, self.backend)
-        return DenseShard(name, layout, self.part(layout, home), self.backend)
+        part = self.part(layout, home)
+        return DenseShard(name, layout, part, self.backend, self.placement.halvings)
 
     def build(self, declared: m.Declared, shard: DenseShard | None = None) -> Table:
         """A table with no rules."""

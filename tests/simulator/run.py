@@ -48,6 +48,7 @@ def prepare():
     base.Codec, base.Noise = functools.cache(base.Codec), functools.cache(base.Noise)
     # A bucket is then one of the ledger's blocks, and a probe is short.
     limits.BUCKETS, link_meter.FILLER, link_meter.LANES = BLOCKS, 512, 1
+    limits.HALVINGS = 0
     link_meter.WINDOW, link_meter.PROBE_SECONDS = 0.02, (0.03, 0.1)
     log = logging.getLogger("aps")
     log.addHandler(Log())

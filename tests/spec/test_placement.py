@@ -34,11 +34,13 @@ def test_only_the_buckets_that_must_change_hands_do(before, after):
     assert (old.owners == new.owners).sum() == kept
 
 
-@given(WEIGHTS, st.integers(1, 30_000_000))
-def test_blocks_cover_a_table_and_none_crosses_a_stripe(weights, size):
+@given(WEIGHTS, st.integers(1, 30_000_000), st.integers(0, 3))
+def test_blocks_cover_a_table_and_none_crosses_a_stripe(weights, size, halvings):
     layout = Layout("float32", ("x",), ((size,),))
     blocks = [
-        b for shard in layout.shards(reshared(Placement(), weights)) for b in layout.blocks(shard)
+        b
+        for shard in layout.shards(reshared(Placement(), weights))
+        for b in layout.blocks(shard, halvings)
     ]
     assert [0, *(stop for _, stop in blocks)] == [*(start for start, _ in blocks), size]
     assert all(start // layout.stripe == (stop - 1) // layout.stripe for start, stop in blocks)

@@ -1,10 +1,14 @@
 """Whether to move now, and to which placement. Nothing here waits, or changes the job."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from aps.base import limits
 from aps.base.errors import LimitError
 from aps.control.shares import Holder, Network, evenly, is_worth_it, whole_buckets
 from aps.protocol import messages as m
@@ -12,6 +16,7 @@ from aps.serverside.moves.pool import Candidate
 from aps.spec.placement import Placement
 
 FULL = 0.9  # of its memory, which a server is given only if the others have no room either
+BLOCK_SECONDS = 0.002  # on the fastest link, which is some twenty times a block's Python
 NO_GAIN = "the job's steps would be no faster with it"
 
 
@@ -75,7 +80,16 @@ def propose(
         if count or each.server.kind == "founder"
     ]
     servers, kept_origins, kept_counts = zip(*kept, strict=True)
-    return Proposal(servers, placement.reshared(kept_origins, kept_counts), cause, optional)
+    reshared = placement.reshared(kept_origins, kept_counts)
+    return Proposal(servers, replace(reshared, halvings=_halvings(candidates)), cause, optional)
+
+
+def _halvings(candidates: Sequence[Candidate]) -> int:
+    """A worker's last block to each server comes back after all the rest, so small ones pay."""
+    if not (fastest := max(each.vitals.link.rate for each in candidates)):
+        return 0
+    wanted = math.ceil(math.log2(limits.BLOCK_BYTES / (fastest * BLOCK_SECONDS)))
+    return min(max(wanted, 0), limits.HALVINGS)
 
 
 def _holders(candidates: Sequence[Candidate], size: int) -> list[Holder]:

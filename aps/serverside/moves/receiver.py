@@ -75,6 +75,10 @@ class Receiver:
             others = (s for s in move.new_job if s.instance != self._replica.standing.instance)
             await everyone(map(contacts.greet, () if staging.leaving else others))
         await self._outline(staging, outlines)
+        for table in list(staging.store.tables.values()):
+            for block in range(0 if table.shard.layout.by_row else len(table.shard.blocks)):
+                self._staging(move.id).touch(table, block)
+                await caught_up(self._store.backend)
 
     async def _outline(self, staging: Staging, outlines: list[Outline]) -> None:
         if not (lacking := list(filter(staging.lacks, outlines))):
@@ -153,6 +157,6 @@ def _fetches(staging: Staging, origin: int, *, dense: bool) -> Iterator[m.Fetch]
             edges = sorted({theirs.size // layout.width * n // LANES for n in range(LANES + 1)})
             yield from (m.Fetch(move.id, table.id, *e, index) for e in itertools.pairwise(edges))
         elif dense and not layout.by_row:
-            for start, stop in layout.blocks(theirs):
+            for start, stop in layout.blocks(theirs, move.old.halvings):
                 if (first := max(start, ours.offset)) < (last := min(stop, sum(ours))):
                     yield m.Fetch(move.id, table.id, first, last)

@@ -8,6 +8,7 @@ import pytest
 import aps
 from aps.base.loops import run_on_thread
 from aps.protocol import messages as m
+from aps.serverside.moves import plans
 from tests.support.jobs import BLOCK, eventually, ones, zeros
 from tests.support.moving import Halt, add, drain, offer, shares, survey
 
@@ -30,7 +31,8 @@ async def train(job, between, mode, **options):
 
 
 @pytest.mark.parametrize("mode", [aps.Async(), aps.Bounded(1), aps.Sync()])
-async def test_values_state_and_step_counts_move(serve, device, mode):
+async def test_values_state_and_step_counts_move(serve, device, mode, monkeypatch):
+    monkeypatch.setattr(plans, "_halvings", lambda servers: len(servers) % 4)  # as slow links do
     expected = await train(await serve(device=device), [None] * 4, mode)
     job, added = await serve(2, device=device), []
 
