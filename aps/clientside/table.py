@@ -9,6 +9,7 @@ from typing import Literal
 
 from aps.arrays.buffer import Buffer
 from aps.base.errors import UnavailableError, naming
+from aps.clientside.pacing import Pacer
 from aps.clientside.residual import Residual
 from aps.clientside.session import Session
 from aps.clientside.transfer import Transfer
@@ -195,6 +196,7 @@ class RemoteTable:
     def _new_transfers(self) -> list[Transfer]:
         shards = self.layout.shards(self.session.placement, self.attached.home)
         halvings = self.session.placement.halvings
+        self._abreast = bool(halvings) and self.attached.home is None
         return [
             self._transfer_type(link, self._queue, self.layout, shard, halvings, self._residual)
             for link, shard in zip(self.session.links, shards, strict=True)
@@ -220,6 +222,7 @@ class RemoteTable:
         if (write.check_finite or write.source.sides) and not write.sequence:
             earlier = [queued for transfer in self._transfers for queued in transfer.tail]
             gate = (self._queue.put(self._gate(write), operation, earlier, None, write),)
+        write.pacer = Pacer(self._queue, self._transfers) if self._abreast else None
         for transfer in self._transfers:
             transfer.queue_write(operation, write, gate)
 

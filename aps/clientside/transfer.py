@@ -125,6 +125,7 @@ class Transfer:
         answered = write.kind == EXCHANGE and not write.refused
         if answered:
             self._pulled = 0
+        pacer = write.pacer
         while self._cursor[0] <= sequence:
             block, stream = max(self._next, self._cursor[1]), link.stream
             if (
@@ -134,14 +135,20 @@ class Transfer:
                 or (answered and block >= self._pulled + window.least)
             ):
                 await self._acknowledged
+            elif pacer and pacer.is_ahead(block / blocks):
+                await pacer.moved
             elif not stream or stream.blocked:
                 await link.writable
                 link.offer_room()
             else:
                 self._send(stream, write, block)
+                if pacer:
+                    pacer.note(self, self._next / blocks)
                 if blocks > window.least:
                     window.on_send(block, self._cursor[1])
                 await (turn() if self._next < blocks else self._acknowledged)
+        if pacer:
+            pacer.note(self, 1)
         if self._refused and self._refused.sequence == sequence:
             error = self._refused.refusal.error(link.address)
             if self.residual and not isinstance(error, NonFiniteError):

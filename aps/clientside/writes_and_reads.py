@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aps.arrays.buffer import Buffer
+from aps.clientside.pacing import Pacer
 from aps.protocol.frames import GRAD, LIVE
 from aps.protocol.messages import Terms
 
@@ -29,6 +30,7 @@ class Write:
     check_finite: bool = False
     replies: "Read | None" = None
     sequence: int = 0  # once any shard has been sent it
+    pacer: Pacer | None = None
 
     @property
     def is_gradient(self) -> bool:
