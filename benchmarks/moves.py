@@ -104,11 +104,13 @@ def dense(size: int = 5_000_000, rate: str = "400mbit", rule: str = "sgd"):
 def work(address: str, size: int, rule: str):
     param, grad = np.zeros(size, "f4"), np.ones(size, "f4")
     options = {"address": address, "optimizer": RULES[rule], "transport": "tcp"}
-    with aps.blocking.Client(param, grad, **options) as ps, looping(ps.step) as stamps:
-        while len(stamps) < 15:
-            time.sleep(0.1)
-        print(flush=True)
-        input()
+    with aps.blocking.Client(param, grad, **options) as ps:
+        ps.checkpoint(), ps.wait()  # or the lead would save first, which durability.py times
+        with looping(ps.step) as stamps:
+            while len(stamps) < 15:
+                time.sleep(0.1)
+            print(flush=True)
+            input()
     print(json.dumps(figures(stamps, 14)))
 
 

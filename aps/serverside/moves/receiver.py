@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
+from aps.base import runtime
 from aps.base.errors import ProtocolError, UnavailableError
 from aps.base.loops import everyone, ticks
 from aps.protocol import messages as m
@@ -20,7 +21,8 @@ from aps.store.staging import Piece, Staging
 from aps.transport.gate import Gate
 
 ASKED = m.Stage | m.CopyRows | m.Progress | m.Finish | m.Fetch
-LANES = 4  # fetches in flight to each source
+PIECE_BYTES = 256 * 1024  # of each array, so that a piece's copies stay in cache
+LANES = 8  # fetches in flight to each source
 OUTLINES_AT_ONCE = 256  # between two turns of the loop
 
 
@@ -77,7 +79,9 @@ class Receiver:
         await self._outline(staging, outlines)
         for table in list(staging.store.tables.values()):
             for block in range(0 if table.shard.layout.by_row else len(table.shard.blocks)):
+                began = runtime.now()
                 self._staging(move.id).touch(table, block)
+                await asyncio.sleep(2 * (runtime.now() - began))  # steps keep most of the core
                 await caught_up(self._store.backend)
 
     async def _outline(self, staging: Staging, outlines: list[Outline]) -> None:
@@ -158,5 +162,6 @@ def _fetches(staging: Staging, origin: int, *, dense: bool) -> Iterator[m.Fetch]
             yield from (m.Fetch(move.id, table.id, *e, index) for e in itertools.pairwise(edges))
         elif dense and not layout.by_row:
             for start, stop in layout.blocks(theirs, move.old.halvings):
-                if (first := max(start, ours.offset)) < (last := min(stop, sum(ours))):
-                    yield m.Fetch(move.id, table.id, first, last)
+                last, stride = min(stop, sum(ours)), PIECE_BYTES // layout.master.itemsize
+                for first in range(max(start, ours.offset), last, stride):
+                    yield m.Fetch(move.id, table.id, first, min(first + stride, last))
