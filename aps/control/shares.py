@@ -11,7 +11,7 @@ from typing import NamedTuple
 ALIKE = 1.12  # links that differ by less count as equal, since measuring them is no more exact
 LEAST_SHARE = 0.01  # a smaller one isn't worth every worker's connections
 HORIZON_SECONDS = 300.0  # in which a move must save twice what it costs
-LEAST_SAVING = 0.1  # of a step's time
+LEAST_SAVING = 0.04  # of a step's time
 
 
 class Holder(NamedTuple):
