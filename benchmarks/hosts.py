@@ -74,20 +74,24 @@ def network(count, rate=None):
 
 @contextlib.contextmanager
 def switched(count, rate):
-    """Yield hosts that each have one link, of that rate each way, to a router in this program's."""
+    """Yield hosts that each have one link, of that rate each way, to a router in this program's.
+
+    `rate` may be a list, with one for each host.
+    """
+    rates = rate if isinstance(rate, list) else [rate] * count
     with contextlib.ExitStack() as stack:
         router, *hosts = [stack.enter_context(Host(number + 1)) for number in range(count + 1)]
         Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
         router.configure("ip", ["link set lo up", f"address replace {router.ip}/32 dev lo"])
-        for host in hosts:
+        for host, own_rate in zip(hosts, rates, strict=True):
             port = f"to{host.pid}"
             pair = f"{port} mtu 9000 type veth peer name up0 netns {host.pid} mtu 9000"
             route = f"route replace {host.ip} dev {port} src {router.ip}"
             router.configure("ip", [f"link add {pair}", f"link set {port} up", route])
             own = f"address add {host.ip}/32 dev up0", "link set up0 up", "link set lo up"
             host.configure("ip", [*own, f"route add default via {router.ip} dev up0 onlink"])
-            router.shape(port, rate)
-            host.shape("up0", rate)
+            router.shape(port, own_rate)
+            host.shape("up0", own_rate)
         yield hosts
 
 

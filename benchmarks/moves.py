@@ -1,6 +1,7 @@
 """What a move costs the workers that train through it. Each check prints a line of JSON.
 
 python benchmarks/moves.py dense     # a third machine is lent and drained, on links of --rate
+python benchmarks/moves.py join      # from the last machine's `aps join` to steady steps
 python benchmarks/moves.py rows      # half of a table of 2 GiB goes to a second server
 python benchmarks/moves.py cycles    # from 1 server to 6 and back, under busy workers
 """
@@ -112,6 +113,44 @@ def work(address: str, size: int, rule: str):
             print(flush=True)
             input()
     print(json.dumps(figures(stamps, 14)))
+
+
+@app.command()
+def join(links: str = "400,400,400,400", size: int = 5_000_000):
+    """Steps are steady once none takes 15% longer than the last five's median."""
+    hosts.enter()
+    os.environ["APS_TOKEN"] = "benchmark"
+    rates = [f"{rate}mbit" for rate in links.split(",")]
+    with tempfile.TemporaryDirectory() as folder, hosts.switched(len(rates), rates) as machines:
+        first, *others, last = machines
+        command, address = ["--", sys.executable, __file__, "stamp", str(size)], f"{first.ip}:7000"
+        run = "run", "--host=0.0.0.0", "--port=7000", "--no-dashboard", f"--checkpoint-dir={folder}"
+        output = first.spawn(python("aps", *run, *command), stdout=subprocess.PIPE).stdout
+        joining = python("aps", "join", address, "--serve", *command)
+        for machine in others:
+            machine.spawn(joining, stdout=subprocess.DEVNULL)
+        time.sleep(18)
+        began, stamps = time.monotonic(), [0.0]
+        last.spawn(joining, stdout=subprocess.DEVNULL)
+        while stamps[-1] < began + 22:
+            stamps.append(float(output.readline().split()[-1]))
+        steps = np.diff(stamps)
+        median = statistics.median(steps[-5:])
+        steady = max(began, *np.array(stamps[1:])[steps > 1.15 * median]) - began
+        print(
+            json.dumps(
+                {"links": links, "steady_s": round(steady, 1), "median_ms": round(1e3 * median)}
+            )
+        )
+
+
+@app.command(hidden=True)
+def stamp(size: int):
+    options = {"optimizer": aps.SGD(1), "consistency": aps.Sync()}
+    with aps.blocking.Client(np.zeros(size, "f4"), np.ones(size, "f4"), **options) as ps:
+        while True:
+            ps.step()
+            print(time.monotonic())
 
 
 @app.command()

@@ -65,6 +65,7 @@ class Balancer:
         self._next_try, self._pause = 0.0, RETRY_SECONDS[0]
         self._size = -1, 0
         self._workers, self._settled = Counter[str](), 0.0
+        self._gathered = runtime.now() + SETTLE_SECONDS
 
     async def run(self) -> None:
         pool, protection = self._pool, self._protection
@@ -93,7 +94,8 @@ class Balancer:
         unmeasured = links.links_matter(everybody) and not all(
             e.vitals.link.rate for e in everybody
         )
-        if self._settings.leaving() or (unmeasured and not self._pool.leavers()):
+        early = unmeasured or self._expects_more(outsiders)
+        if self._settings.leaving() or (early and not self._pool.leavers()):
             return None
         workers = Counter(w.machine for group in self._lead.groups.values() for w in group.workers)
         if workers != self._workers:
@@ -107,6 +109,15 @@ class Balancer:
         return (
             None if proposal and proposal.optional and runtime.now() < self._settled else proposal
         )
+
+    def _expects_more(self, eligible: list[Candidate]) -> bool:
+        """Servers that come together wait a moment for each other, and share one move."""
+        if not any(each.new and not each.why for each in eligible):
+            self._gathered = runtime.now() + SETTLE_SECONDS
+            return False
+        others = (each for each in self._pool.outsiders() if each not in eligible)
+        coming = any(each.present and each.new and not each.why for each in others)
+        return coming and runtime.now() < self._gathered
 
     def _job_bytes(self) -> int:
         """It changes only by the lead's events, and a job may have very many tables."""

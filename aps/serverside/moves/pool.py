@@ -20,7 +20,7 @@ FORGET_SECONDS = 10.0  # for one that has no share
 OPEN_A_PORT = "If it is behind NAT or a firewall, open a port, and give --port and --advertise"
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     vitals: m.Vitals
     stream: Stream | None  # the lead has none to itself
