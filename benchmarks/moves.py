@@ -117,7 +117,7 @@ def work(address: str, size: int, rule: str):
 
 @app.command()
 def join(links: str = "400,400,400,400", size: int = 5_000_000):
-    """Steps are steady once none takes 15% longer than the last five's median."""
+    """Steps are steady once no two in a row take 15% longer than the last five's median."""
     hosts.enter()
     os.environ["APS_TOKEN"] = "benchmark"
     rates = [f"{rate}mbit" for rate in links.split(",")]
@@ -136,7 +136,8 @@ def join(links: str = "400,400,400,400", size: int = 5_000_000):
             stamps.append(float(output.readline().split()[-1]))
         steps = np.diff(stamps)
         median = statistics.median(steps[-5:])
-        steady = max(began, *np.array(stamps[1:])[steps > 1.15 * median]) - began
+        slow = np.minimum(steps[1:], steps[:-1]) > 1.15 * median
+        steady = max([began, *np.array(stamps[2:])[slow]]) - began
         print(
             json.dumps(
                 {"links": links, "steady_s": round(steady, 1), "median_ms": round(1e3 * median)}
