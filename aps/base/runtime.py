@@ -7,6 +7,7 @@ each of its processes another runtime, and run the real code on virtual time.
 import asyncio
 import contextlib
 import contextvars
+import gc
 import os
 import secrets
 import select
@@ -105,6 +106,10 @@ class Runtime:
     def worker_thread(self, name: str) -> Executor:
         """For calls that block. It is one thread, so they keep their order."""
         return ThreadPoolExecutor(1, name)
+
+    def collect_soon(self) -> None:
+        """Free large arrays that only cycles hold. The collector counts objects, and not bytes."""
+        asyncio.get_running_loop().call_later(0.2, gc.collect)
 
     def write(self, file: IO[bytes], data: bytes) -> None:
         file.write(data)

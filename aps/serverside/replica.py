@@ -77,6 +77,7 @@ class Replica:
             case ops.Unstage():
                 self._pass_on(op)
                 self.store.unstage(op.move)
+                runtime.current().collect_soon()
             case _:
                 self._stage(op)
                 self._pass_on(op)
@@ -131,6 +132,9 @@ class Replica:
         match event:
             case m.Moved():
                 standing.job = event.job
+                runtime.current().collect_soon()  # the old shards
+            case m.Thawed():
+                runtime.current().collect_soon()
             case m.Hold() if event.checkpoint:
                 standing.begun = event.checkpoint
             case m.Saved() if event.error:

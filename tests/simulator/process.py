@@ -80,6 +80,9 @@ class Process(runtime.Runtime):
     def hostname(self):
         return self.host
 
+    def collect_soon(self):
+        pass
+
     def machine(self):
         return self.host
 

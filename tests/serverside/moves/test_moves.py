@@ -1,6 +1,8 @@
 """A job that moves ends with the very values of one that stays where it is."""
 
 import asyncio
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -206,6 +208,19 @@ async def test_rows_keep_their_step_counts_if_their_rule_changes_in_a_move(serve
     halt.go()
     await eventually(lambda: added.store.index > 0)
     assert set(added.store.table(1).shard.counts) == {1}
+
+
+async def test_the_old_shards_are_freed(serve):
+    job = await serve()
+    [ps] = await job.crew(1, BLOCK, optimizer=aps.Adam(), consistency=aps.Sync())
+    await ps.step()
+    old = weakref.ref(job.servers[0].store.table(1).shard)
+    gc.disable()
+    try:
+        await add(job)
+        await eventually(lambda: not old(), 5)
+    finally:
+        gc.enable()
 
 
 async def test_small_keys_follow_the_shares(serve):
