@@ -249,7 +249,8 @@ class ControlLink:
             ) from None
 
     def _heartbeat(self) -> m.Heartbeat:
-        return m.Heartbeat(self._metrics.copy(), self._meter.effort(), self._meter.take_latencies())
+        effort, latencies = self._meter.effort(), self._meter.take_latencies()
+        return m.Heartbeat(self._metrics.copy(), effort, latencies, client=True)
 
     def _farewell(self, refused: bool) -> m.Leave:
         text = repr(self._failure)[: limits.NAME_LENGTH] if self._failure else None

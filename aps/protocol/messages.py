@@ -468,6 +468,7 @@ class Heartbeat(Message, frozen=True):
     metrics: Annotated[dict[Name, float], msgspec.Meta(max_length=limits.METRICS)] = {}
     effort: Effort = Effort()
     latencies: dict[Count, Annotated[int, msgspec.Meta(ge=0, le=2**32)]] = {}  # since the last
+    client: bool = False  # and not a command or a server, whether or not it has joined yet
 
 
 class Status(Message, frozen=True):

@@ -25,6 +25,9 @@ log = logging.getLogger("aps")
 PATIENCE = 4.0  # of silence, before the lead is dialled afresh
 
 
+HEIR_SECONDS = 10.0  # of silence, before a server takes another for the end of its lead
+
+
 class Follower(Handler):
     """It gives each event to the replica, and sends the lead a `report()` every `PERIOD`.
 
@@ -153,6 +156,11 @@ class Follower(Handler):
         with contextlib.suppress(OSError, ApsError):
             async with asyncio.timeout(PATIENCE / 2):
                 welcome = await greet(address, self._settings.access)
-            replaced = not welcome.standby and welcome.instance != self._lead.instance
-            if replaced and not (peers and await peers.may_be_alive(self._lead.instance)):
-                self._on_verdict(m.Verdict(claim, member=False))
+            if welcome.standby or welcome.instance == self._lead.instance:
+                return
+            # An etcd that has lost its keys may name an empty server before the lead's backup.
+            if peers and (
+                self.silence < HEIR_SECONDS or await peers.may_be_alive(self._lead.instance)
+            ):
+                return
+            self._on_verdict(m.Verdict(claim, member=False))

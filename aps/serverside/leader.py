@@ -116,7 +116,7 @@ class Leader:
 
     def heartbeat(self, session: int, beat: m.Heartbeat) -> m.Status:
         self._journal.hear(session, beat)
-        if session in self.lead.members:
+        if beat.client:
             self._last_heartbeat = runtime.now()
         return self.lead.heartbeat(session)
 

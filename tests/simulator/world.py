@@ -117,6 +117,8 @@ class World:
             self.fail(Violation(text))
         if "has been silent for" in text and "so the job goes back" in text:
             self.excuse_loss("the lead has given a silent server up")
+        if "has lost a server, so this one goes back" in text and self.etcd_forgot:
+            self._note_forgotten_lead()
         self.moves += text.startswith("moved ")
         if "This server keeps its own values" in text:
             if not (self.etcd_forgot or self.revived):
@@ -203,6 +205,12 @@ class World:
         backups = any(host.backup and host.roles.full for host in self.hosts)
         trained = any(h.primary and h.primary.has_share and h.primary.trained for h in self.hosts)
         return self.etcd_forgot and (backups or trained or self._is_split())
+
+    def _note_forgotten_lead(self):
+        """A shard can't know of a copy of the lead's that has been silent since etcd forgot it."""
+        if any(h.roles and h.roles.full and not h.server.store.index for h in self.hosts):
+            self.forked = self._was_split = True
+            self._lose()
 
     def _is_split(self):
         """Are two jobs running? Each has writes that the other lacks."""

@@ -85,6 +85,7 @@ class Losses:
         if gone and not backed_up:
             return f"{name} has vanished"
         patience = max(self._settings.evict_after / 2, LEAST_PATIENCE)
-        patience *= FAILOVER_PATIENCE if backed_up else 1
-        overdue = self._waited[server.instance] > patience
-        return f"{name} has been silent for {patience:g} s" if overdue else None
+        patience *= FAILOVER_PATIENCE if backed_up and not gone else 1
+        if self._waited[server.instance] <= patience:
+            return None
+        return f"{name} has vanished" if gone else f"{name} has been silent for {patience:g} s"
